@@ -1,0 +1,60 @@
+"""Errors that the user can mend. The command line prints them without a traceback."""
+
+import errno
+import importlib
+import re
+import traceback
+from types import ModuleType
+
+
+class UserError(Exception):
+    """Bad input or a bad environment; the message names the cause and the mend."""
+
+
+def require(module: str, extra: str, purpose: str) -> ModuleType:
+    """Import an optional dependency, or say which extra installs it."""
+    try:
+        return importlib.import_module(module)
+    except (ImportError, RuntimeError) as error:
+        raise UserError(
+            f"{purpose} needs {module}, which cannot be imported ({first_line(error)}). "
+            f'In the cm checkout, run: pip install ".[{extra}]"'
+        ) from error
+
+
+def first_line(error: BaseException) -> str:
+    """The gist of a library's exception, to quote in a message."""
+    lines = str(error).strip().splitlines()
+    return lines[0][:300] if lines else type(error).__name__
+
+
+def explain(error: BaseException) -> str:
+    """A message where the user can mend the cause; a traceback only for a fault of cm's."""
+    if isinstance(error, UserError):
+        return f"error: {error}"
+    if isinstance(error, MemoryError) or re.search(
+        "out of memory|can't allocate memory", str(error)
+    ):
+        return (
+            f"error: Out of memory ({re.split(r'(?<=B)[.] ', first_line(error))[0]}). In training, use "
+            "--microbatch auto, --low_memory True, --use_checkpoint True or --shard_state True, "
+            "and --dry_run to plan; in sampling, a lower --batch_size."
+        )
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        return f"error: {error.strerror}. Free some space, then run the same command again."
+    if isinstance(error, OSError) and error.filename:
+        return f"error: {error.filename}: {error.strerror}. Check the path and its permissions."
+    return "".join(traceback.format_exception(error))
+
+
+class NewerFormat(UserError):
+    """A file from a later release. Unlike a damaged one, it is never passed over."""
+
+
+def check_version(path: str, version: object, newest: int) -> None:
+    if not isinstance(version, int) or isinstance(version, bool) or version < 1:
+        raise UserError(f"{path} has format_version {version!r}, which is no version. Set it to 1.")
+    if version > newest:
+        raise NewerFormat(
+            f"{path} has format version {version}, and this cm reads up to {newest}. Upgrade cm."
+        )

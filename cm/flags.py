@@ -1,0 +1,196 @@
+"""Flags are fields of frozen dataclasses, each beside the code that reads it."""
+
+import dataclasses
+import difflib
+import math
+import re
+import types
+import typing
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, NamedTuple, TypeVar
+
+from cm import log
+from cm.errors import UserError
+
+T = TypeVar("T")
+_BOOLEANS = dict.fromkeys(("yes", "true", "t", "y", "1"), True) | dict.fromkeys(
+    ("no", "false", "f", "n", "0"), False
+)
+
+
+class Size(NamedTuple):
+    """Pixels."""
+
+    height: int
+    width: int
+
+    def __str__(self) -> str:
+        return str(self.height) if self.height == self.width else f"{self.height}x{self.width}"
+
+
+@dataclass(frozen=True)
+class Flag:
+    """One flag. `only` lists the methods or samplers that read it; empty means all."""
+
+    name: str
+    kind: Any
+    default: Any
+    help: str
+    choices: tuple[str, ...] = ()
+    aliases: tuple[str, ...] = ()
+    only: tuple[str, ...] = ()
+    low: float = -math.inf
+    high: float = math.inf
+    positive: bool = False
+    inert: bool = False
+
+    def parse(self, value: Any) -> Any:
+        """Convert and check a value from the command line, a config file or Python."""
+        text = spell(value)
+        if value is None or isinstance(value, dict):
+            raise UserError(f"--{self.name} needs a value, not {value!r}.")
+        if self.kind is Size:
+            match = re.fullmatch(r"([1-9]\d*)(?:\s*[xX×,]\s*([1-9]\d*))?", text.strip())
+            if not match:
+                raise self._error(text, "a size such as 48, or 64x128 for height and width")
+            return Size(int(match[1]), int(match[2] or match[1]))
+        if typing.get_origin(self.kind) is tuple:
+            items = [item.strip() for item in text.split(",") if item.strip()]
+            return tuple(self._scalar(typing.get_args(self.kind)[0], item) for item in items)
+        return self._scalar(self.kind, text)
+
+    def _scalar(self, kind: type, text: str) -> Any:
+        if kind is str:
+            if self.choices and text not in self.choices:
+                raise self._error(text, "one of " + ", ".join(self.choices))
+            return text
+        if kind is bool:
+            if text.strip().lower() not in _BOOLEANS:
+                raise self._error(text, "True or False")
+            return _BOOLEANS[text.strip().lower()]
+        try:
+            number = float(text)
+        except ValueError:
+            number = math.nan
+        if math.isnan(number) or (kind is int and not number.is_integer()):
+            raise self._error(text, "a whole number" if kind is int else "a number")
+        if math.isinf(number) and number != self.default:
+            raise self._error(text, "a finite number")
+        if self.positive and number <= 0:
+            raise self._error(text, "a number above 0")
+        if number < self.low:
+            raise self._error(text, f"a number of at least {self.low:g}")
+        if number > self.high:
+            raise self._error(text, f"a number of at most {self.high:g}")
+        return int(text) if kind is int and text.isdigit() else kind(number)
+
+    def _error(self, text: str, wanted: str) -> UserError:
+        return UserError(f"--{self.name} takes {wanted}, not {text!r}.")
+
+
+def flag(default: T, help: str, **details: Any) -> T:
+    """Declare a dataclass field as a flag; `details` are the other fields of `Flag`."""
+    return dataclasses.field(default=default, metadata={"help": help, **details})
+
+
+@cache
+def _declared(group: type) -> dict[str, Flag]:
+    hints = typing.get_type_hints(group)
+    found = {}
+    for field in dataclasses.fields(group):
+        if "help" in field.metadata:
+            kind = hints[field.name]
+            if isinstance(kind, types.UnionType):
+                kind = typing.get_args(kind)[0]
+            found[field.name] = Flag(field.name, kind, field.default, **field.metadata)
+    return found
+
+
+def flags_of(*groups: type) -> dict[str, Flag]:
+    """The flags that these dataclasses declare, by name."""
+    return {name: item for group in groups for name, item in _declared(group).items()}
+
+
+def values_of(options: Any) -> dict[str, Any]:
+    """The flags that would rebuild `options`."""
+    values = {name: getattr(options, name) for name in flags_of(type(options))}
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def spell(value: Any) -> str:
+    """A value as it is typed on the command line."""
+    if isinstance(value, list | tuple) and not isinstance(value, Size):
+        return ",".join(map(str, value))
+    return str(value)
+
+
+def as_line(values: Mapping[str, Any]) -> str:
+    """Values as a command line."""
+    return " ".join(f"--{name} {spell(value) or repr('')}" for name, value in values.items())
+
+
+def did_you_mean(word: str, known: Iterable[str], prefix: str = "") -> str:
+    """A sentence that suggests the nearest of `known`, or nothing."""
+    near = difflib.get_close_matches(word, list(known), n=1)
+    return f" Did you mean {prefix}{near[0]}?" if near else ""
+
+
+class Flags:
+    """What the user gave, above what checkpoints, presets and heuristics suggest."""
+
+    def __init__(self, groups: Iterable[type], given: Mapping[str, Any]) -> None:
+        self.known = flags_of(*groups)
+        aliases = {alias: item.name for item in self.known.values() for alias in item.aliases}
+        self.given: dict[str, Any] = {}
+        self._suggested: dict[str, Any] = {}
+        for typed, value in given.items():
+            name = aliases.get(typed, typed)
+            if name not in self.known:
+                hint = did_you_mean(name, [*self.known, *aliases], "--")
+                raise UserError(f"There is no flag --{name} here.{hint} See --help.")
+            self.given[name] = self.known[name].parse(value)
+
+    def suggest(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        """Fill in flags that are still open, and return those. The first suggestion wins."""
+        taken = {
+            name: self.known[name].parse(value)
+            for name, value in values.items()
+            if name in self.known and name not in self
+        }
+        self._suggested.update(taken)
+        return taken
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.given or name in self._suggested
+
+    def __getitem__(self, name: str) -> Any:
+        return self.given.get(name, self._suggested.get(name, self.known[name].default))
+
+    def of(self, group: type) -> dict[str, Any]:
+        """The given and suggested values that belong to `group`."""
+        return {name: self[name] for name in flags_of(group) if name in self}
+
+    def build(self, group: type[T]) -> T:
+        """An instance of `group` with the current values."""
+        return group(**self.of(group))
+
+    def without_effect(self, names: Iterable[str], reason: str) -> None:
+        """Draw one notice for each of `names` that the user gave."""
+        for name in names:
+            if name in self.given:
+                log.notice(f"--{name} has no effect {reason}.")
+
+    def notice_unread(self, group: type, active: Iterable[str], reason: str) -> list[str]:
+        """Notice, and return, the flags of `group` that none of the `active` readers uses."""
+        readers = set(active)
+        unread = [n for n, f in flags_of(group).items() if f.only and readers.isdisjoint(f.only)]
+        self.without_effect(unread, reason)
+        return unread
+
+    def notice_inert(self) -> None:
+        """Notice the flags that exist only so that other programs' command lines run."""
+        for name, item in self.known.items():
+            if item.inert:
+                self.without_effect([name], f"({item.help})")

@@ -1,0 +1,69 @@
+"""Messages to the user. Rank 0 speaks for the job, so each is shown once."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+
+
+@dataclass
+class _State:
+    rank: int = 0
+    stdout: bool = True
+    said: set[str] = field(default_factory=set)
+    copies: list[Callable[[str], None]] = field(default_factory=list)
+
+
+state = _State()
+
+
+def say(text: str, *, every_rank: bool = False) -> None:
+    """Print a line on stdout."""
+    _emit(text, warning=False, every_rank=every_rank)
+
+
+def notice(text: str) -> None:
+    """Tell, once, of something chosen or passed over on the user's behalf."""
+    if _is_new(text):
+        _emit(f"note: {text}", warning=False, every_rank=False)
+
+
+def warn(text: str, *, every_rank: bool = False) -> None:
+    """Warn once on stderr. `every_rank` is for what only this rank can know."""
+    if _is_new(text):
+        _emit(f"warning: {text}", warning=True, every_rank=every_rank)
+
+
+@contextmanager
+def copied_to(sink: Callable[[str], None], *, stdout: bool = True) -> Iterator[None]:
+    """Pass this rank's messages to `sink` too."""
+    before, state.stdout = state.stdout, stdout
+    state.copies.append(sink)
+    try:
+        yield
+    finally:
+        state.copies.remove(sink)
+        state.stdout = before
+
+
+def duration(seconds: float) -> str:
+    """A time span as h:mm:ss."""
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02d}:{rest:02d}"
+
+
+def _is_new(text: str) -> bool:
+    new = text not in state.said
+    state.said.add(text)
+    return new
+
+
+def _emit(text: str, *, warning: bool, every_rank: bool) -> None:
+    for sink in state.copies:
+        sink(text)
+    if (state.rank == 0 or every_rank) and (warning or state.stdout):
+        stream = sys.stderr if warning else sys.stdout
+        # A closed terminal must not stop a save; one write keeps the ranks' lines whole.
+        with suppress(OSError):
+            stream.write(text + "\n")
+            stream.flush()
