@@ -1,0 +1,1 @@
+"""How the processes of a job learn who they are, find each other and end together."""
