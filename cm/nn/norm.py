@@ -1,0 +1,139 @@
+"""Group norm, scale-shift and SiLU as one operation on channels-last activations.
+
+Together the three are `silu(x * a + b)` with one `a` and `b` for each sample and channel. Written
+that way they pass over the activations a few times instead of a dozen, and save only `x`.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from cm.nn import gpu_kernels
+
+EPS = 1e-5
+_plain = False
+
+
+@contextmanager
+def plain_kernels() -> Iterator[None]:
+    """Use only stock operations inside, as forward-mode and second derivatives need."""
+    global _plain
+    before, _plain = _plain, True
+    try:
+        yield
+    finally:
+        _plain = before
+
+
+def wants_plain() -> bool:
+    return _plain
+
+
+class GroupNorm(nn.Module):
+    """Statistics are float32 whatever the activations' type."""
+
+    def __init__(self, channels: int, most_groups: int) -> None:
+        super().__init__()
+        self.groups = max(g for g in range(1, most_groups + 1) if channels % g == 0)
+        self.weight = nn.Parameter(torch.ones(channels))
+        self.bias = nn.Parameter(torch.zeros(channels))
+
+    def forward(self, x: Tensor, scale_shift: Tensor | None = None, silu: bool = True) -> Tensor:
+        """x: [B, C, H, W]; scale_shift: [B, 2C], applied as `norm * (1 + scale) + shift`."""
+        arguments = (self.weight, self.bias, scale_shift, self.groups, silu)
+        if _plain or torch.compiler.is_compiling():
+            return plain_norm(x, *arguments)
+        x = x.contiguous(memory_format=torch.channels_last)
+        fused = gpu_kernels.norm_for(x, self.groups) or _FoldedNorm
+        return fused.apply(x, *arguments)
+
+
+def plain_norm(
+    x: Tensor, weight: Tensor, bias: Tensor, scale_shift: Tensor | None, groups: int, silu: bool
+) -> Tensor:
+    """The definition, left to autograd or the compiler."""
+    batch, channels, height, width = x.shape
+    grouped = x.permute(0, 2, 3, 1).reshape(batch, height * width, groups, -1).to(weight.dtype)
+    centred = grouped - grouped.mean((1, 3), keepdim=True)
+    unit = centred * torch.rsqrt(centred.square().mean((1, 3), keepdim=True) + EPS)
+    gain, shift = _affine(weight, bias, scale_shift)
+    y = unit.reshape(batch, height, width, channels) * gain[:, None, None] + shift[:, None, None]
+    return (F.silu(y) if silu else y).to(x.dtype).permute(0, 3, 1, 2)
+
+
+def _affine(weight: Tensor, bias: Tensor, scale_shift: Tensor | None) -> tuple[Tensor, Tensor]:
+    if scale_shift is None:
+        return weight[None], bias[None]
+    scale, shift = scale_shift.chunk(2, dim=1)
+    return torch.addcmul(weight, weight, scale), torch.addcmul(shift + bias, bias, scale)
+
+
+def _rows(x: Tensor) -> Tensor:
+    """[B, C, H, W] as [B, H·W, C]: a view, if x is channels-last."""
+    return x.permute(0, 2, 3, 1).flatten(1, 2)
+
+
+def _group_mean(values: Tensor, groups: int) -> Tensor:
+    """[B, C] with each entry replaced by the mean of its group."""
+    grouped = values.unflatten(1, (groups, -1))
+    return grouped.mean(2, keepdim=True).expand_as(grouped).flatten(1)
+
+
+def _multiply_add(rows: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    return torch.addcmul(b.to(rows.dtype)[:, None], rows, a.to(rows.dtype)[:, None])
+
+
+class _FoldedNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor,
+        scale_shift: Tensor | None,
+        groups: int,
+        silu: bool,
+    ) -> Tensor:
+        rows = _rows(x)
+        # Centring first keeps the variance exact under a large mean; E[x²] - E[x]² would not.
+        wide = rows.to(weight.dtype)
+        mean = _group_mean(wide.mean(1), groups)
+        centred = wide - mean[:, None] if wide is rows else wide.sub_(mean[:, None])
+        scratch = centred.square()
+        rstd = _group_mean(scratch.mean(1), groups).add_(EPS).rsqrt_()
+        gain, shift = _affine(weight, bias, scale_shift)
+        y = torch.addcmul(shift[:, None], centred, (gain * rstd)[:, None], out=scratch).to(x.dtype)
+        ctx.save_for_backward(x, weight, bias, scale_shift, mean, rstd)
+        ctx.groups, ctx.silu = groups, silu
+        y = F.silu(y, inplace=True) if silu else y
+        return y.unflatten(1, x.shape[2:]).permute(0, 3, 1, 2)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, bias, scale_shift, mean, rstd = ctx.saved_tensors
+        gain, shift = _affine(weight, bias, scale_shift)
+        a, dz = gain * rstd, _rows(grad)
+        centred = _rows(x) - mean.to(x.dtype)[:, None]
+        if ctx.silu:
+            z = _multiply_add(centred, a, shift)
+            dz = torch.ops.aten.silu_backward.grad_input(dz, z, grad_input=z)
+        dshift = dz.sum(1).to(weight.dtype)
+        dgain = (dz * centred).sum(1) * rstd
+        factor = rstd / -dz.shape[1]
+        slope = _group_mean(dgain * gain, ctx.groups) * factor * rstd
+        offset = _group_mean(dshift * gain, ctx.groups) * factor
+        dx = torch.addcmul(
+            offset.to(x.dtype)[:, None], centred, slope.to(x.dtype)[:, None], out=centred
+        ).addcmul_(dz, a.to(x.dtype)[:, None])
+        dscale_shift = None
+        if scale_shift is not None:
+            dscale_shift = torch.cat([dgain * weight + dshift * bias, dshift], dim=1)
+            scale = 1 + scale_shift[:, : len(weight)]
+            dgain, dshift = dgain * scale, dshift * scale
+        dx = dx.unflatten(1, x.shape[2:]).permute(0, 3, 1, 2)
+        return dx, dgain.sum(0), dshift.sum(0), dscale_shift, None, None

@@ -1,0 +1,145 @@
+"""The shape of a network, and how it is run."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+from cm.errors import UserError
+from cm.flags import Size, flag
+
+DEFAULT_CHANNEL_MULT = {
+    64: (1, 2, 3, 4),
+    128: (1, 1, 2, 3, 4),
+    256: (1, 1, 2, 2, 4, 4),
+    512: (0.5, 1, 1, 2, 2, 4, 4),
+}
+POOLS = ("attention", "adaptive", "spatial", "spatial_v2")
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """Network"""
+
+    image_size: Size = flag(Size(64, 64), "pixels: 48, or 64x128 for height and width")
+    num_channels: int = flag(128, "width of the first level", low=2)
+    channel_mult: tuple[float, ...] = flag(
+        (), "width of each level, in units of num_channels; empty: by image size", positive=True
+    )
+    num_res_blocks: int = flag(2, "residual blocks in each level", low=1)
+    attention_resolutions: tuple[int, ...] = flag(
+        (32, 16, 8), "heights of the feature maps that get attention", low=1
+    )
+    num_heads: int = flag(4, "attention heads, unless num_head_channels is set", low=1)
+    num_heads_upsample: int = flag(-1, "heads in the output blocks; -1: num_heads", low=-1)
+    num_head_channels: int = flag(-1, "size of one head; -1: follow num_heads", low=-1)
+    use_scale_shift_norm: bool = flag(True, "condition by scaling as well as shifting")
+    resblock_updown: bool = flag(False, "resample inside residual blocks")
+    use_new_attention_order: bool = flag(
+        False, "discrete-time models: qkv weights hold all of q first, not head by head"
+    )
+    dropout: float = flag(0.0, "dropout probability in residual blocks", low=0, high=0.99)
+    learn_sigma: bool = flag(False, "discrete-time models: also predict the variance")
+    patch_size: int = flag(1, "fold patches of this side into channels before the network", low=1)
+    norm_groups: int = flag(32, "most groups in a group norm", low=1)
+    channels: int = 3
+    cond_channels: int = 0  # of an image joined to the input
+    num_classes: int = 0
+    qkv_rank: int = 4  # consistency_models stores pointwise weights as 4-D, guided-diffusion as 3-D
+    pool: str = ""  # a classifier's head; empty for a U-Net
+
+    @property
+    def widths(self) -> list[int]:
+        multipliers = self.channel_mult or default_channel_mult(self.image_size, self.patch_size)
+        return [int(m * self.num_channels) for m in multipliers]
+
+    @property
+    def part_major(self) -> bool:
+        """Whether qkv's channels are ordered (part, head), rather than (head, part)."""
+        return self.qkv_rank == 4 or self.use_new_attention_order
+
+    def attends(self, level: int) -> bool:
+        scale = self.patch_size * 2**level
+        return any(self.image_size.height // r == scale for r in self.attention_resolutions)
+
+    def heads(self, width: int, upsampling: bool = False) -> int:
+        if self.num_head_channels > 0:
+            name, value, count = "num_head_channels", self.num_head_channels, 0
+        elif upsampling and self.num_heads_upsample > 0:
+            name, value, count = "num_heads_upsample", *[self.num_heads_upsample] * 2
+        else:
+            name, value, count = "num_heads", *[self.num_heads] * 2
+        if width % value:
+            raise UserError(f"--{name} {value} must divide the attention's {width} channels.")
+        return count or width // value
+
+    def heads_by_block(self) -> list[tuple[int, int]]:
+        """The width and the heads of the middle block's attention, then of each level's."""
+        widths = [width for level, width in enumerate(self.widths) if self.attends(level)]
+        ways = (False,) if self.pool else (False, True)
+        places = [(self.widths[-1], False), *((width, way) for width in widths for way in ways)]
+        return [(width, self.heads(width, upsampling)) for width, upsampling in places]
+
+    def explicit(self) -> Self:
+        """The same network, with the multipliers spelt out and only attention that takes effect."""
+        multipliers = self.channel_mult or default_channel_mult(self.image_size, self.patch_size)
+        height = self.image_size.height // self.patch_size
+        return replace(
+            self,
+            channel_mult=tuple(int(m) if m == int(m) else m for m in multipliers),
+            attention_resolutions=tuple(
+                height >> level for level in range(len(multipliers)) if self.attends(level)
+            ),
+        )
+
+    def check(self) -> None:
+        """Refuse a size that the levels don't divide."""
+        if min(self.widths) < 1:
+            raise UserError("--channel_mult leaves a level without channels. Raise it.")
+        check_size(self.image_size, self.patch_size * 2 ** (len(self.widths) - 1))
+
+
+def check_size(size: Size, unit: int) -> None:
+    if size.height % unit or size.width % unit:
+        below = Size(*(max(unit, side // unit * unit) for side in size))
+        above = Size(*(-(-side // unit) * unit for side in size))
+        nearest = " or ".join(dict.fromkeys((str(below), str(above))))
+        raise UserError(
+            f"--image_size {size} does not suit this network, whose levels need multiples of "
+            f"{unit}. Use {nearest}, or fewer levels in --channel_mult."
+        )
+
+
+def default_channel_mult(size: Size, patch_size: int = 1) -> tuple[float, ...]:
+    """OpenAI's multipliers for their sizes; else as many levels as halve cleanly down to 4."""
+    height, width = (side // patch_size for side in size)
+    if height == width and height in DEFAULT_CHANNEL_MULT:
+        return DEFAULT_CHANNEL_MULT[height]
+    levels = 1
+    while levels < 6 and height % 2 == width % 2 == 0 and min(height, width) >= 8:
+        height, width, levels = height // 2, width // 2, levels + 1
+    return (1, 2, 2, 2, 4, 4)[:levels]
+
+
+@dataclass(frozen=True)
+class Runtime:
+    """Devices and speed"""
+
+    gpus: tuple[int, ...] = flag(
+        (),
+        "which of the visible GPUs to use, as 1, or 0,1,2; several start a process each",
+        aliases=("multi_gpu",),
+        low=0,
+    )
+    precision: str = flag(
+        "auto",
+        "auto: bf16 on hardware that has it, else fp32",
+        choices=("auto", "fp32", "bf16", "fp16"),
+    )
+    use_fp16: bool | None = flag(None, "True: --precision fp16 on a GPU; False: fp32")
+    attention: str = flag(
+        "auto",
+        "auto: the flash kernel where device, precision and head size allow",
+        choices=("auto", "flash", "standard"),
+    )
+    compile: bool = flag(False, "run the network through torch.compile; slow to start")
+    use_checkpoint: bool = flag(False, "recompute activations in the backward pass to save memory")
+    deterministic: bool = flag(False, "use only GPU kernels that repeat bit for bit; slower")
