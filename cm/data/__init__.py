@@ -1,0 +1,1 @@
+"""From files to batches: sources, decoding, data sets and the index stream."""

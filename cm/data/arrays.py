@@ -1,0 +1,93 @@
+"""Arrays in .npy and .npz files, mapped rather than read, so that their size doesn't matter."""
+
+import shutil
+import struct
+import zipfile
+import zlib
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cm import storage
+from cm.data.mirror import Mirror
+from cm.errors import UserError, first_line
+
+_IMAGE_KEYS = ("arr_0", "images", "x", "data")
+_LABEL_KEYS = ("arr_1", "labels", "y")
+
+
+class Arrays:
+    """The arrays of one file by name; a .npy holds arr_0."""
+
+    def __init__(self, path: str, mirror: Mirror) -> None:
+        self.path, self._mirror, self._file = path, mirror, mirror.local(path)
+        self._members: dict[str, zipfile.ZipInfo] = {}
+        if path.lower().endswith(".npz"):
+            try:
+                with zipfile.ZipFile(self._file) as archive:
+                    self._members = {m.filename.removesuffix(".npy"): m for m in archive.infolist()}
+            except zipfile.BadZipFile as error:
+                raise UserError(f"{path} is damaged or not an .npz. Write it again.") from error
+        self.names = list(self._members) or ["arr_0"]
+
+    def __getitem__(self, name: str) -> NDArray[Any]:
+        try:
+            member = self._members.get(name)
+            if member is None:
+                return _mapped(self._file, 0)
+            if member.compress_type != zipfile.ZIP_STORED:
+                return _mapped(self._mirror.made(f"{self.path}/{name}", self._unpacker(member)), 0)
+            with open(self._file, "rb") as file:  # the data follows the member's own header
+                file.seek(member.header_offset + 26)
+                start = member.header_offset + 30 + sum(struct.unpack("<HH", file.read(4)))
+            return _mapped(self._file, start)
+        except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+            raise UserError(
+                f"{self.path} cannot be read ({first_line(error)}). Save plain arrays with NumPy."
+            ) from error
+
+    def _unpacker(self, member: zipfile.ZipInfo) -> Any:
+        def unpack(target: str) -> None:
+            with zipfile.ZipFile(self._file) as archive, storage.writing(target) as file:
+                shutil.copyfileobj(archive.open(member), file)
+
+        return unpack
+
+    def images(self) -> NDArray[Any]:
+        """[N, H, W, C], uint8 or uint16."""
+        keys = [k for k in _IMAGE_KEYS if k in self.names] or self.names * (len(self.names) == 1)
+        if not keys:
+            raise UserError(f"{self.path} holds {', '.join(self.names)}. Name the images arr_0.")
+        images = self[keys[0]]
+        if images.dtype not in (np.uint8, np.uint16):
+            raise UserError(
+                f"{self.path} holds {images.dtype} images, whose range is unknown. "
+                "Save them as uint8, 0 to 255."
+            )
+        if images.ndim not in (3, 4) or not images.size:
+            raise UserError(f"{self.path} has shape {images.shape}. Save images as [N, H, W, C].")
+        if images.ndim == 3:
+            return images[..., None]
+        channels_first = images.shape[1] in (1, 3) and images.shape[3] > 4
+        return images.transpose(0, 2, 3, 1) if channels_first else images
+
+    def labels(self, count: int) -> NDArray[np.int64] | None:
+        key = next((key for key in _LABEL_KEYS if key in self.names), None)
+        if key is None:
+            return None
+        labels = self[key]
+        if labels.dtype.kind not in "iu" or labels.size != count or labels.min() < 0:
+            raise UserError(f"{key} in {self.path} must be {count} whole-number labels from 0 up.")
+        return np.array(labels, np.int64).ravel()
+
+
+def _mapped(path: str, offset: int) -> NDArray[Any]:
+    with open(path, "rb") as file:
+        file.seek(offset)
+        old = np.lib.format.read_magic(file) == (1, 0)
+        read = np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0
+        shape, fortran, dtype = read(file)
+        if dtype.hasobject:
+            raise ValueError("it holds pickled objects")
+        return np.asarray(np.memmap(path, dtype, "r", file.tell(), shape, "F" if fortran else "C"))

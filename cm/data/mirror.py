@@ -1,0 +1,39 @@
+"""Local copies of remote files, fetched once for all the ranks of a host."""
+
+import atexit
+import hashlib
+import os
+import shutil
+import tempfile
+import uuid
+from collections.abc import Callable
+
+from filelock import FileLock
+
+from cm import dist_util, storage
+
+
+class Mirror:
+    """Lives in the temporary folder until the job ends. All ranks must construct it together."""
+
+    def __init__(self) -> None:
+        token = dist_util.from_rank0(lambda: uuid.uuid4().hex)
+        self._folder = os.path.join(tempfile.gettempdir(), f"cm-{token}")
+        atexit.register(shutil.rmtree, self._folder, ignore_errors=True)
+
+    def local(self, path: str) -> str:
+        """A local file with the contents of `path`."""
+        if not storage.is_remote(path):
+            return path
+        return self.made(path, lambda target: storage.copy(path, target, durable=False))
+
+    def made(self, key: str, make: Callable[[str], None]) -> str:
+        """The file that `make` writes, once for each key. It keeps the key's last part as a name."""
+        digest = hashlib.sha256(key.encode()).hexdigest()[:32]
+        target = os.path.join(self._folder, f"{digest}-{os.path.basename(key)[-100:]}")
+        if not os.path.exists(target):
+            os.makedirs(self._folder, mode=0o700, exist_ok=True)
+            with FileLock(os.path.join(self._folder, f"{digest[:2]}.lock")):
+                if not os.path.exists(target):
+                    make(target)
+        return target

@@ -1,0 +1,40 @@
+"""The flags that say what to train on."""
+
+from dataclasses import dataclass
+
+from cm.flags import flag
+
+PIXEL_LIMIT = 100_000_000
+
+
+@dataclass(frozen=True)
+class Data:
+    """Data"""
+
+    data_dir: str = flag("", "a folder, .zip, .npz or .npy, local or remote; empty: the demo")
+    class_cond: bool | None = flag(None, "condition on classes; default: if the data has any")
+    labels: str = flag(
+        "auto",
+        "where classes come from: subfolders, or file names up to the first underscore",
+        choices=("auto", "folders", "prefix"),
+    )
+    channels: int | None = flag(None, "1 for grey, 3 for colour; default: as the data", low=1)
+    num_classes: int | None = flag(None, "rows of the label table; default: as the data", low=1)
+    random_flip: bool = flag(False, "mirror half of the images left to right")
+    random_crop: bool = flag(False, "zoom in by up to 1.25 and crop at a random place")
+    skip_unreadable: bool = flag(
+        False, "warn of an unreadable image and go on, instead of stopping"
+    )
+
+
+@dataclass(frozen=True)
+class Scans:
+    """Images and masks"""
+
+    data_name: str = flag(
+        "", "ISIC or BRATS; any other name means images/ and masks/; default: by what is there"
+    )
+    binary_masks: bool = flag(False, "merge all labels above 0 into one")
+    in_ch: int = flag(5, "the channels are read from the data", inert=True)
+    version: str = flag("new", "the network is always the plain U-Net", inert=True)
+    dpm_solver: bool = flag(False, "a fast solver is the default; --sampler chooses", inert=True)

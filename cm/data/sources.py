@@ -1,0 +1,165 @@
+"""Numbered pictures, whatever holds them: a folder, a zip, arrays or one file."""
+
+import hashlib
+import json
+import os
+import posixpath
+import zipfile
+import zlib
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from contextlib import suppress
+from importlib import resources
+
+import numpy as np
+
+from cm import dist_util, storage
+from cm.data import classes, decode
+from cm.data.arrays import Arrays
+from cm.data.classes import Classes
+from cm.data.decode import Pixels, Unreadable
+from cm.data.mirror import Mirror
+from cm.errors import UserError, first_line
+from cm.flags import Size
+
+DEMO = str(resources.files("cm.data") / "digits.npz")
+
+
+class Source(ABC):
+    """`names` are relative paths, or numbers for arrays."""
+
+    path: str
+    names: Sequence[str]
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def where(self, index: int) -> str:
+        return storage.join(self.path, self.names[index])
+
+    @abstractmethod
+    def read(self, index: int, at_least: Size | None = None) -> Pixels:
+        """With `at_least`, the picture may come back reduced, though not below that."""
+
+    def classes(self, how: str = "auto", prefix_first: bool = False) -> Classes | None:
+        return classes.from_paths(self.names, how, prefix_first)
+
+    def spread(self, count: int) -> list[int]:
+        """At most `count` indices, evenly spaced."""
+        return sorted(set(np.linspace(0, len(self) - 1, count).astype(int).tolist()))
+
+    def fingerprint(self) -> str:
+        """Of all names and a few pictures: enough to notice another data set, wherever it lies."""
+        digest = hashlib.sha256("\n".join(self.names).encode(errors="replace"))
+        return digest.hexdigest()[:16] + "".join(f"-{self._mark(i)}" for i in self.spread(8))
+
+    def _mark(self, index: int) -> str:
+        with suppress(Unreadable):
+            return f"{zlib.crc32(self.read(index).tobytes()):08x}"
+        return "?"
+
+
+def same_data(before: str, now: str) -> bool:
+    """Compare fingerprints. A file that was unreadable may have been mended."""
+    old, new = before.split("-"), now.split("-")
+    return len(old) == len(new) and all(
+        a == b or "?" in (a, b) for a, b in zip(old, new, strict=True)
+    )
+
+
+class Files(Source):
+    def __init__(self, folder: str, names: Sequence[str], mirror: Mirror) -> None:
+        self.path, self.names, self._mirror = folder, names, mirror
+
+    def data(self, name: str) -> bytes:
+        return storage.read(self._mirror.local(storage.join(self.path, name)))
+
+    def read(self, index: int, at_least: Size | None = None) -> Pixels:
+        where = self.where(index)
+        try:
+            data = self.data(self.names[index])
+        except (OSError, zipfile.BadZipFile, zlib.error, RuntimeError) as error:
+            raise Unreadable(
+                f"{where} cannot be read ({first_line(error)}). Replace it."
+            ) from error
+        return decode.clean(decode.opened(data, where, at_least), where)
+
+
+class Zip(Files):
+    def __init__(self, path: str, mirror: Mirror) -> None:
+        try:
+            self._archive = zipfile.ZipFile(mirror.local(path))
+        except zipfile.BadZipFile as error:
+            raise UserError(f"{path} is damaged or not a zip. Pack it again.") from error
+        names = [
+            name
+            for name in self._archive.namelist()
+            if decode.is_image(name) and not any(map(storage.is_litter, name.split("/")))
+        ]
+        super().__init__(path, sorted(names, key=lambda name: name.split("/")), mirror)
+
+    def data(self, name: str) -> bytes:
+        return self._archive.read(name)
+
+    def classes(self, how: str = "auto", prefix_first: bool = False) -> Classes | None:
+        """NVIDIA's EDM archives number their folders, and keep labels in dataset.json."""
+        if how == "auto" and "dataset.json" in self._archive.namelist():
+            with suppress(ValueError, KeyError, TypeError):
+                listed = dict(json.loads(self.data("dataset.json"))["labels"] or ())
+                return _counted(np.array([listed[n] for n in self.names])) if listed else None
+        return super().classes(how, prefix_first)
+
+
+class Stack(Source):
+    def __init__(self, path: str, mirror: Mirror) -> None:
+        self.path, self.arrays = path, Arrays(path, mirror)
+        self.images = self.arrays.images()
+        self.names = [f"{index:06d}" for index in range(len(self.images))]
+
+    def read(self, index: int, at_least: Size | None = None) -> Pixels:
+        pixels = np.array(self.images[index])
+        return pixels if pixels.dtype == np.uint8 else pixels.astype(np.float32) / np.float32(257)
+
+    def classes(self, how: str = "auto", prefix_first: bool = False) -> Classes | None:
+        if how != "auto":
+            raise UserError(f"--labels {how} needs files; {self.path} keeps its labels in arr_1.")
+        labels = self.arrays.labels(len(self))
+        return None if labels is None else _counted(labels)
+
+
+def _counted(labels: Pixels) -> Classes:
+    return tuple(map(str, range(int(labels.max()) + 1))), labels.astype(np.int64)
+
+
+def open_source(path: str, flag: str, mirror: Mirror | None = None) -> Source:
+    """All ranks must call; only rank 0 lists a folder. `flag` is how the user gave the path."""
+    path, mirror = storage.absolute(path), mirror or Mirror()
+    names = dist_util.from_rank0(lambda: listing(path, flag))
+    source: Source
+    if names is not None:
+        source = Files(path, [name for name in names if decode.is_image(name)], mirror)
+    elif decode.is_image(path):
+        source = Files(posixpath.dirname(path), [os.path.basename(path)], mirror)
+    elif path.lower().endswith(".zip"):
+        source = Zip(path, mirror)
+    elif path.lower().endswith((".npz", ".npy")):
+        source = Stack(path, mirror)
+    else:
+        raise UserError(
+            f"{flag} {path} is no folder, picture, .zip, .npz or .npy. Give one of those."
+        )
+    if not len(source):
+        kinds = ", ".join(extension[1:] for extension in decode.EXTENSIONS)
+        packed = [name for name in names or () if name.lower().endswith((".zip", ".npz", ".npy"))]
+        mend = f"To use {packed[0]}, name that file itself." if packed else "Check the path."
+        raise UserError(f"{flag} {path} holds no pictures ({kinds}). {mend}")
+    return source
+
+
+def listing(path: str, flag: str) -> list[str] | None:
+    """The files below a folder; None for a file."""
+    if storage.isdir(path):
+        return storage.walk(path)
+    if not storage.exists(path):
+        raise UserError(f"{flag} {path} does not exist. Check the path.")
+    return None
