@@ -1,0 +1,1 @@
+"""Models as denoisers in sigma space, and the samplers and edits that use them."""

@@ -1,0 +1,151 @@
+"""Zero-shot editing (Song et al. 2023, appendix D; Meng et al. 2022; Wang et al. 2023)."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from cm.diffusion import schedules
+from cm.diffusion.guidance import Guided
+from cm.diffusion.model import Model, Prediction
+from cm.diffusion.options import TASKS, Edit, Spec
+from cm.diffusion.samplers import Denoiser, Plan, solve
+from cm.errors import UserError
+from cm.rng import Rng
+
+Projection = Callable[[Tensor], Tensor]
+LUMA = (0.2989, 0.5870, 0.1140)
+_STEPS = 40
+
+
+def grey_part(x: Tensor) -> Tensor:
+    """Each pixel's orthogonal projection onto the luma direction."""
+    luma = sum(weight * x[:, channel] for channel, weight in enumerate(LUMA))
+    return torch.stack([luma * (weight / math.hypot(*LUMA) ** 2) for weight in LUMA], dim=1)
+
+
+def coarse_part(factor: int) -> Projection:
+    """Each factor × factor patch replaced by its average."""
+    return lambda x: F.interpolate(F.avg_pool2d(x, factor), scale_factor=factor)
+
+
+def constrained(denoiser: Denoiser, project: Projection, image: Tensor) -> Denoiser:
+    """A denoiser whose estimates agree with `image` in the projected part."""
+    known = project(image)
+
+    def denoise(x: Tensor, sigma: float, start: float) -> Prediction:
+        x0 = denoiser(x, sigma, start).x0
+        return Prediction(known + (x0 - project(x0)))
+
+    return denoise
+
+
+@torch.no_grad()
+def edit(
+    model: Model,
+    images: Tensor,
+    options: Edit,
+    ids: Sequence[int],
+    y: Tensor | None = None,
+    repaint: Tensor | None = None,
+) -> Tensor:
+    """images: [B, C, H, W]; repaint: true where inpainting may change them.
+
+    Interpolation takes [B, 2, C, H, W] pairs and returns [B·frames, C, H, W].
+    """
+    spec, task = model.spec, options.task
+    check(spec, options)
+    if task == "interpolate":
+        return _interpolate(model, images, options, ids, y)
+    rng = Rng(options.seed, ids, images.device)
+    denoiser = Guided(model).bind(y, None, clip=True)
+
+    def draw(number: int) -> Tensor:
+        return rng.normal(f"draw {number}", images.shape[1:])
+
+    if task == "invert":
+        return _regenerate(model, _invert(model, images, options, y), options, y)
+    if task == "denoise":
+        sigma = _noise_level(images) if options.strength is None else options.strength
+        level = (images.new_zeros(len(images)) + sigma).clamp(min=schedules.sigma_range(spec)[0])
+        return model(images, level, y).x0.clamp(-1, 1)
+    if task == "stroke":
+        plan = _plan(spec, options.strength or 1.0, options.steps or _few(spec), "dpmpp")
+        return solve(denoiser, plan, draw, images + plan.sigmas[0] * draw(0))
+    project = grey_part if task == "colorize" else coarse_part(options.factor)
+    if task == "inpaint":
+        if repaint is None:
+            raise UserError("Inpainting needs --mask: a picture that is white where to repaint.")
+        project = (~repaint).mul
+    # Fresh noise at every level lets the free part catch up with the known one.
+    plan = _plan(spec, math.inf, options.steps or _STEPS, "multistep")
+    return solve(constrained(denoiser, project, images), plan, draw)
+
+
+def check(spec: Spec, options: Edit) -> None:
+    task = options.task
+    if not task:
+        raise UserError(f"Say what to do with --task: {', '.join(TASKS)}.")
+    if spec.cond_channels or spec.pool:
+        raise UserError("Editing needs an image generator. Give another --model_path.")
+    if task == "colorize" and spec.channels != 3:
+        raise UserError(f"Colourising needs an RGB model; this has {spec.channels} channel(s).")
+    if task == "superres" and any(side % options.factor for side in spec.image_size):
+        raise UserError(
+            f"--factor {options.factor} must divide the model's size, {spec.image_size}."
+        )
+    if task == "invert" and spec.kind != "diffusion":
+        raise UserError("Inversion needs a diffusion model; a few-step model cannot run backwards.")
+
+
+def _few(spec: Spec) -> int:
+    return 16 if spec.kind == "diffusion" else 2
+
+
+def _plan(spec: Spec, top: float, steps: int, diffusion_sampler: str) -> Plan:
+    low, high = schedules.sigma_range(spec)
+    top = min(max(top, 2 * low), high)
+    sigmas = (*schedules.karras_grid(steps + 1, low, top)[:-1].tolist(), 0.0)
+    sampler = diffusion_sampler if spec.kind == "diffusion" else "multistep"
+    return Plan(sampler, sigmas, top, sigma_min=low)
+
+
+def _noise_level(images: Tensor) -> Tensor:
+    """[B], from the median of the finest diagonal wavelet (Donoho and Johnstone 1994)."""
+    diagonal = images.diff(dim=2).diff(dim=3) / 2
+    return diagonal.abs().flatten(1).median(dim=1).values / 0.6745
+
+
+def _path(spec: Spec, options: Edit) -> Plan:
+    levels = schedules.karras_grid((options.steps or _STEPS) + 1, *schedules.sigma_range(spec))
+    return Plan("heun", tuple(levels.tolist()), 0.0)
+
+
+def _invert(model: Model, images: Tensor, options: Edit, y: Tensor | None) -> Tensor:
+    """The probability-flow ODE, from the image up. Clipping would make it irreversible."""
+    plan = _path(model.spec, options)
+    rising = replace(plan, sigmas=plan.sigmas[::-1])
+    return solve(Guided(model).bind(y, None, clip=False), rising, lambda _: images, images)
+
+
+def _regenerate(model: Model, x: Tensor, options: Edit, y: Tensor | None) -> Tensor:
+    denoiser = Guided(model).bind(y, None, clip=False)
+    return solve(denoiser, _path(model.spec, options), lambda _: x, x).clamp(-1, 1)
+
+
+def _interpolate(
+    model: Model, pairs: Tensor, options: Edit, ids: Sequence[int], y: Tensor | None
+) -> Tensor:
+    """Blend two pictures under one noise, the more of it the further from both, and denoise."""
+    first, last = pairs.unbind(1)
+    stroke = replace(options, task="stroke")
+    frames = [first]
+    for index in range(1, options.frames - 1):
+        share = index / (options.frames - 1)
+        strength = (options.strength or 1.5) * math.sin(math.pi * share)
+        blend = torch.lerp(first, last, share)
+        frames.append(edit(model, blend, replace(stroke, strength=strength), ids, y))
+    return torch.stack([*frames, last], dim=1).flatten(0, 1)

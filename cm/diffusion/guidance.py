@@ -1,0 +1,96 @@
+"""Binds a model, its conditions and any guidance into the denoiser that samplers call."""
+
+import math
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from cm.diffusion.model import Model, Prediction, per_image
+from cm.diffusion.options import Guidance, Spec
+from cm.diffusion.samplers import Denoiser
+from cm.errors import UserError
+
+
+def check(spec: Spec, guidance: Guidance, guide: Spec | None) -> None:
+    """Refuse guidance that this model was not trained for."""
+    interval = guidance.guidance_interval
+    if interval and (len(interval) != 2 or interval[0] >= interval[1]):
+        raise UserError("--guidance_interval takes two rising noise levels, as 0.2,1.6.")
+    if guidance.guidance_scale == 1:
+        if guide is not None:
+            raise UserError("--guide_model_path needs a --guidance_scale other than 1, such as 2.")
+    elif spec.kind != "diffusion" or (guide is not None and guide.kind != "diffusion"):
+        raise UserError(
+            "Guidance needs diffusion models; a few-step model cannot be guided. "
+            "Distil it from a guided teacher instead: train with --guidance_scale."
+        )
+    elif guide is not None:
+        if (guide.shape, guide.labels) != (spec.shape, spec.labels):
+            raise UserError(
+                f"The guide makes {guide.shape} images of {len(guide.labels)} classes, the model "
+                f"{spec.shape} of {len(spec.labels)}. Give a guide trained on the same data."
+            )
+    elif not (spec.num_classes and spec.label_dropout):
+        raise UserError(
+            "Classifier-free guidance needs a class-conditional model trained with "
+            "--label_dropout 0.1. For this one, give a weaker model as --guide_model_path."
+        )
+
+
+@dataclass(frozen=True)
+class Guided:
+    """A model with classifier-free guidance or autoguidance (Karras et al. 2024), or a classifier."""
+
+    model: Model
+    guidance: Guidance = field(default_factory=Guidance)
+    guide: Model | None = None
+    classifier: Model | None = None
+    classifier_scale: float = 1.0
+
+    def x0(
+        self, x: Tensor, sigma: Tensor, start: Tensor, y: Tensor | None, image: Tensor | None
+    ) -> Tensor:
+        """The guided estimate where each sample has a level of its own, as in distillation."""
+        x0 = self.model(x, sigma, y, image).x0
+        if self.guidance.guidance_scale == 1:
+            return x0
+        low, high = self._interval
+        scale = torch.where((start > low) & (start <= high), self.guidance.guidance_scale, 1.0)
+        return torch.lerp(self._reference(x, sigma, y, image), x0, per_image(scale))
+
+    def bind(self, y: Tensor | None, image: Tensor | None, clip: bool) -> Denoiser:
+        low, high = self._interval
+
+        def denoise(x: Tensor, sigma: float, start: float) -> Prediction:
+            level = x.new_full((len(x),), sigma)
+            x0, var_mix, _ = self.model(x, level, y, image)
+            active, grad = low < start <= high, None
+            if active and self.guidance.guidance_scale != 1:
+                x0 = torch.lerp(
+                    self._reference(x, level, y, image), x0, self.guidance.guidance_scale
+                )
+            if active and self.classifier is not None and y is not None:
+                grad = self.classifier_scale * label_gradient(self.classifier, x, level, y)
+            return Prediction(x0.clamp(-1, 1) if clip else x0, var_mix, grad)
+
+        return denoise
+
+    @property
+    def _interval(self) -> tuple[float, ...]:
+        return self.guidance.guidance_interval or (0, math.inf)
+
+    def _reference(
+        self, x: Tensor, sigma: Tensor, y: Tensor | None, image: Tensor | None
+    ) -> Tensor:
+        if self.guide is not None:
+            return self.guide(x, sigma, y, image).x0
+        return self.model(x, sigma, None if y is None else torch.full_like(y, -1), image).x0
+
+
+def label_gradient(classifier: Model, x: Tensor, sigma: Tensor, y: Tensor) -> Tensor:
+    """The gradient of ln p(y | x) with respect to x (Dhariwal and Nichol 2021)."""
+    with torch.enable_grad():
+        x = x.detach().requires_grad_()
+        chosen = classifier.raw(x, sigma).log_softmax(1).gather(1, y[:, None])
+        return torch.autograd.grad(chosen.sum(), x)[0]

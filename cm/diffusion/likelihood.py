@@ -1,0 +1,73 @@
+"""The variational bound of a discrete-time model, in bits per dimension (Ho et al. 2020, eq. 5)."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from cm.diffusion import schedules
+from cm.diffusion.model import Prediction, per_image
+from cm.diffusion.options import Spec
+from cm.diffusion.samplers import Denoiser
+
+_PIXELS = (1, 2, 3)
+
+
+class Chain(nn.Module):
+    """The tables of the timesteps that a respacing keeps; t counts those."""
+
+    sigma: Tensor
+    columns: Tensor
+
+    def __init__(self, spec: Spec, respacing: str) -> None:
+        super().__init__()
+        kept = schedules.kept_timesteps(spec.diffusion_steps, respacing)
+        self.levels = sigma = schedules.discrete_sigmas(spec)[kept]
+        before = np.append(0, sigma[:-1])
+        x0_share = (1 - (before / sigma) ** 2) / np.sqrt(1 + before**2)
+        columns = np.stack([x0_share, *schedules.log_variances(sigma, spec.sigma_small)])
+        self.register_buffer("sigma", torch.from_numpy(sigma).float(), persistent=False)
+        self.register_buffer("columns", torch.from_numpy(columns).float(), persistent=False)
+
+    def __len__(self) -> int:
+        return len(self.levels)
+
+    def bits(self, x0: Tensor, t: Tensor, prediction: Prediction) -> Tensor:
+        """[B]: the bound's term L_t."""
+        x0_share, beta, posterior, fixed = map(per_image, self.columns[:, t])
+        mix = prediction.var_mix
+        log_variance = fixed if mix is None else posterior + mix * (beta - posterior)
+        # The true and the predicted mean differ only through x0.
+        miss = x0_share * (x0 - prediction.x0) * (-log_variance / 2).exp()
+        excess = posterior - log_variance
+        kl = (excess.expm1() - excess + miss**2) / 2
+        half_bin = (-log_variance / 2).exp() / 255
+        upper = torch.where(x0 > 0.999, 1.0, _normal_cdf(miss + half_bin))
+        lower = torch.where(x0 < -0.999, 0.0, _normal_cdf(miss - half_bin))
+        decoder = -(upper - lower).clamp(min=1e-12).log()
+        return torch.where(t == 0, decoder.mean(_PIXELS), kl.mean(_PIXELS)) / math.log(2)
+
+
+def _normal_cdf(u: Tensor) -> Tensor:
+    """The tanh approximation, with which published figures were computed."""
+    return (1 + torch.tanh(math.sqrt(2 / math.pi) * (u + 0.044715 * u**3))) / 2
+
+
+def bits_per_dimension(
+    denoiser: Denoiser, chain: Chain, x0: Tensor, draw: Callable[[int], Tensor]
+) -> dict[str, Tensor]:
+    """total_bpd and prior_bpd, [B]; vb, xstart_mse and mse, [B, T] with the noisiest first."""
+    rows = []
+    for number, t in enumerate(reversed(range(len(chain)))):
+        sigma = float(chain.levels[t])
+        prediction = denoiser(x0 + sigma * draw(number), sigma, sigma)
+        error = (prediction.x0 - x0).square().mean(_PIXELS)
+        vb = chain.bits(x0, torch.full((len(x0),), t, device=x0.device), prediction)
+        rows.append(torch.stack([vb, error, error / sigma**2]))
+    vb, xstart_mse, mse = torch.stack(rows, dim=2)
+    signal = 1 / (1 + float(chain.levels[-1]) ** 2)
+    prior = (signal * x0.square().mean(_PIXELS) - signal - math.log1p(-signal)) / (2 * math.log(2))
+    terms = {"vb": vb, "xstart_mse": xstart_mse, "mse": mse}
+    return {"total_bpd": vb.sum(1) + prior, "prior_bpd": prior, **terms}

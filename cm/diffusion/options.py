@@ -1,0 +1,138 @@
+"""What a model is, and how to sample from it."""
+
+import dataclasses
+import json
+import math
+from dataclasses import dataclass
+from typing import Any, Self
+
+from cm.flags import Size, flag
+from cm.nn.options import Architecture
+
+SAMPLERS = (
+    "heun", "euler", "dpm", "ancestral", "dpmpp", "onestep", "multistep", "progdist", "ddpm", "ddim"
+)  # fmt: skip
+_CHURNING = ("heun", "dpm")
+_EDM, _DISCRETE = ("continuous",), ("discrete",)
+
+
+@dataclass(frozen=True)
+class Spec(Architecture):
+    """Model"""
+
+    sigma_min: float = flag(0.002, "lowest noise level", positive=True)
+    sigma_max: float = flag(80.0, "highest noise level", positive=True)
+    sigma_mid: float = flag(
+        0.821, "noise level of a consistency model's second call", positive=True
+    )
+    sigma_data: float = flag(0.5, "the data's standard deviation", positive=True, only=_EDM)
+    time_scale: float = flag(
+        0.25, "the network's time input is this times ln(sigma)", positive=True, only=_EDM
+    )
+    diffusion_steps: int = flag(1000, "timesteps of a discrete-time model", low=2, only=_DISCRETE)
+    noise_schedule: str = flag(
+        "linear", "betas of a discrete-time model", choices=("linear", "cosine"), only=_DISCRETE
+    )
+    prediction: str = flag(
+        "noise",
+        "what a discrete-time network outputs",
+        choices=("noise", "x0", "v"),
+        only=_DISCRETE,
+    )
+    rescale_timesteps: bool = flag(False, "stretch the timesteps to 0..1000", only=_DISCRETE)
+    sigma_small: bool = flag(False, "a fixed variance is the posterior's, not beta", only=_DISCRETE)
+    label_dropout: float = flag(
+        0.0, "share of labels hidden in training; classifier-free guidance needs it", low=0, high=1
+    )
+    kind: str = "diffusion"  # or consistency, progdist, classifier
+    discrete: bool = False
+    boundary: bool = False  # whether f(x, sigma_min) = x by construction
+    scales: int = 0  # the steps that a progressively distilled model was trained for
+    betas: tuple[float, ...] = ()  # a foreign schedule, in place of noise_schedule
+    network: str = "adm"  # or diffusers, custom
+    network_config: str = ""  # diffusers' own JSON
+    class_names: tuple[str, ...] = ()
+    low_res: int = 0  # height of a super-resolution model's input
+    mask_values: tuple[int, ...] = ()  # a segmentation model's labels
+    mask_mode: str = ""  # L, P, RGB or binary
+    mask_palette: tuple[int, ...] = ()
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        """Of one sample."""
+        return (self.channels, *self.image_size)
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        """The classes' names. The label table may have spare rows beyond them."""
+        return self.class_names or tuple(map(str, range(self.num_classes)))
+
+    def to_json(self) -> str:
+        return json.dumps(dataclasses.asdict(self))
+
+    @classmethod
+    def from_json(cls, text: str) -> Self:
+        fields: dict[str, Any] = json.loads(text)
+        fields = {k: tuple(v) if isinstance(v, list) else v for k, v in fields.items()}
+        return cls(**fields | {"image_size": Size(*fields["image_size"])})
+
+
+@dataclass(frozen=True)
+class Guidance:
+    """Guidance (when training: of the teacher)"""
+
+    guidance_scale: float = flag(
+        1.0, "classifier-free guidance, or autoguidance with --guide_model_path; 1 is off", low=0
+    )
+    guide_model_path: str = flag("", "a weaker model of the same data, for autoguidance")
+    guidance_interval: tuple[float, ...] = flag(
+        (), "low,high: guide only on steps that start at a sigma in (low, high]", low=0
+    )
+
+
+@dataclass(frozen=True)
+class Solver:
+    """Sampler"""
+
+    sampler: str = flag(
+        "auto",
+        "auto suits the checkpoint; dpmpp is DPM-Solver++(2M), ddpm the discrete ancestral one",
+        choices=("auto", *SAMPLERS),
+    )
+    steps: int | None = flag(
+        None, "solver steps; for a consistency model without --ts, network calls", low=1
+    )
+    ts: tuple[int, ...] = flag(
+        (), "rising indices into the grid of --steps levels, as 0,22,39", low=0, only=("multistep",)
+    )
+    timestep_respacing: str = flag(
+        "", "discrete-time models: keep 250, ddim25 or 10,15,20 of the timesteps"
+    )
+    use_ddim: bool = flag(False, "the same as --sampler ddim")
+    clip_denoised: bool = flag(True, "clip each estimate of the image to [-1, 1]")
+    s_churn: float = flag(0.0, "noise added back over the whole run", low=0, only=_CHURNING)
+    s_tmin: float = flag(0.0, "lowest sigma with churn", low=0, only=_CHURNING)
+    s_tmax: float = flag(math.inf, "highest sigma with churn", low=0, only=_CHURNING)
+    s_noise: float = flag(1.0, "scale of the churn's noise", low=0, only=_CHURNING)
+
+
+TASKS = ("inpaint", "colorize", "superres", "stroke", "denoise", "interpolate", "invert")
+
+
+@dataclass(frozen=True)
+class Edit:
+    """Edit"""
+
+    task: str = flag("", "what to do with the pictures", choices=TASKS)
+    steps: int | None = flag(None, "noise levels to pass; default: by model and task", low=1)
+    factor: int = flag(
+        4, "superres: how many times smaller the input is", low=2, only=("superres",)
+    )
+    strength: float | None = flag(
+        None,
+        "the sigma to start from; default: 1 for stroke, 1.5 for interpolate, measured for denoise",
+        positive=True,
+        only=("stroke", "denoise", "interpolate"),
+    )
+    frames: int = flag(8, "interpolate: pictures for each pair", low=2, only=("interpolate",))
+    seed: int = flag(42, "seed of the noise")

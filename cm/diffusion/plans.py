@@ -1,0 +1,91 @@
+"""From a model's spec and the sampler flags to the noise levels that a sampler passes."""
+
+import math
+from collections.abc import Sequence
+from itertools import pairwise
+
+import numpy as np
+
+from cm.diffusion import schedules
+from cm.diffusion.options import Solver, Spec
+from cm.diffusion.samplers import Plan
+from cm.errors import UserError
+from cm.flags import spell
+
+OPENAI_STEPS = 40
+_FAST_STEPS = 18
+
+
+def default_sampler(spec: Spec, solver: Solver) -> str:
+    if solver.use_ddim:
+        return "ddim"
+    if spec.kind == "consistency" or solver.ts:
+        return "multistep" if solver.ts or (solver.steps or 1) > 1 else "onestep"
+    if spec.kind == "progdist":
+        return "progdist"
+    return "ddpm" if solver.timestep_respacing else "dpmpp"
+
+
+def plan(spec: Spec, solver: Solver) -> Plan:
+    """Resolve the defaults, and refuse what cannot run."""
+    name = default_sampler(spec, solver) if solver.sampler == "auto" else solver.sampler
+    if solver.use_ddim and name != "ddim":
+        raise UserError(f"--use_ddim True contradicts --sampler {name}. Drop one.")
+    if not spec.discrete and (name == "ddpm" or solver.timestep_respacing):
+        raise UserError(
+            "--sampler ddpm and --timestep_respacing need a discrete-time model. "
+            "For this one use --steps, and --sampler ancestral for a stochastic sampler."
+        )
+    low, high = schedules.sigma_range(spec)
+    sigmas: Sequence[float]
+    if name == "onestep":
+        sigmas = [high, 0]
+    elif name == "multistep" and solver.ts:
+        grid = schedules.karras_grid(solver.steps or OPENAI_STEPS, low, high)
+        _check_indices(solver.ts, len(grid))
+        sigmas = [low if t == len(grid) - 1 else grid[t] for t in solver.ts]
+    elif name == "multistep":
+        sigmas = [high, *_around(spec.sigma_mid, (solver.steps or 2) - 1, low, high), 0]
+    elif name == "progdist":
+        sigmas = schedules.karras_grid(
+            (solver.steps or spec.scales or OPENAI_STEPS) + 1, low, high
+        ).tolist()
+    elif spec.discrete and (name in ("ddpm", "ddim") or solver.timestep_respacing):
+        kept = schedules.kept_timesteps(spec.diffusion_steps, _respacing(spec, solver))
+        sigmas = [*schedules.discrete_sigmas(spec)[kept][::-1], 0]
+        high = sigmas[0]
+    else:
+        sigmas = [*schedules.karras_grid(solver.steps or _FAST_STEPS, low, high), 0]
+    scale = math.hypot(1, high) if spec.discrete else high
+    return Plan(name, tuple(map(float, sigmas)), float(scale), solver, low, spec.sigma_small)
+
+
+def _respacing(spec: Spec, solver: Solver) -> str:
+    if solver.steps is None:
+        return solver.timestep_respacing
+    if solver.timestep_respacing:
+        raise UserError("--steps and --timestep_respacing both set the steps. Drop one.")
+    if not 2 <= solver.steps <= spec.diffusion_steps:
+        raise UserError(f"This sampler needs --steps from 2 to {spec.diffusion_steps} here.")
+    return str(solver.steps)
+
+
+def _around(middle: float, count: int, low: float, high: float) -> list[float]:
+    """Falling levels, even in ln sigma, that spread out from `middle` as there get to be more."""
+    if not low < middle < high:
+        raise UserError(f"--sigma_mid {middle:g} must lie between {low:g} and {high:g}.")
+    reach = max(count, 1) ** 0.75
+    top, bottom = min(middle * reach, (middle + high) / 2), max(middle / reach, (middle + low) / 2)
+    return list(np.geomspace(top, bottom, count))
+
+
+def _check_indices(ts: Sequence[int], steps: int) -> None:
+    if len(ts) < 2 or any(a >= b for a, b in pairwise(ts)) or ts[-1] >= steps:
+        raise UserError(bad_indices(ts, steps))
+
+
+def bad_indices(ts: Sequence[int], steps: int) -> str:
+    return (
+        f"--ts {spell(ts)} must rise from 0 (pure noise) to {steps - 1} (clean, for --steps "
+        f"{steps}), as 0,{steps // 2},{steps - 1}. Or leave it out: --steps K makes K calls."
+    )
