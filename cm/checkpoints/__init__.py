@@ -1,0 +1,1 @@
+"""Weights files and run folders: cm's own, OpenAI's and diffusers'."""

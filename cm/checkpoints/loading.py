@@ -1,0 +1,157 @@
+"""Any model that a user can name, read once for the job."""
+
+import os
+import re
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from cm import dist_util, log, storage
+from cm.checkpoints import diffusers_import, openai, store, weights
+from cm.checkpoints import hints as hinting
+from cm.checkpoints.hints import Hints
+from cm.checkpoints.published import PUBLISHED
+from cm.checkpoints.weights import Weights
+from cm.diffusion.model import Model, NetworkFactory
+from cm.errors import UserError
+from cm.flags import Flags
+from cm.nn import runtime as nn_runtime
+from cm.nn.options import Runtime
+
+GENERATORS = ("image_train", "edm_train", "cm_train", "subject_train")
+_SUPPORTED = "cm, consistency_models, guided-diffusion, improved-diffusion or diffusers UNet2DModel"
+_MEDSEGDIFF = (
+    "is a MedSegDiff checkpoint, whose network is not the plain U-Net that cm uses. "
+    "Train a model with segmentation_train instead."
+)
+_FOREIGN = {
+    b"model.diffusion_model.": diffusers_import.TEXT_TO_IMAGE,
+    b"cond_stage_model.": diffusers_import.TEXT_TO_IMAGE,
+    b"hwm.conv_blocks": _MEDSEGDIFF,
+    b"hwm.seg_outputs": _MEDSEGDIFF,
+    b"ffparser.": _MEDSEGDIFF,
+}
+
+
+def load(path: str, hints: Hints, *, fallback: Hints | None = None, preset: str = "") -> Weights:
+    """All ranks must call. `hints` must be true; `fallback` only completes a bare state dict."""
+    return dist_util.from_rank0(lambda: _read(path, hints, fallback or {}, preset))
+
+
+def load_named(
+    flags: Flags, commands: tuple[str, ...] = GENERATORS, fallback: Hints | None = None
+) -> Weights:
+    """The model of --model_path, or else of the newest run of one of `commands`."""
+    path = flags["model_path"] or dist_util.from_rank0(lambda: store.newest_run(commands))
+    found = load(path, hinting.parsed(flags.given), fallback=fallback, preset=flags["preset"])
+    flags.notice_unread(
+        type(found.spec), ["discrete" if found.spec.discrete else "continuous"], "on this model"
+    )
+    flags.without_effect(["dropout", "label_dropout"], "outside training")
+    if found.spec.qkv_rank == 4:
+        flags.without_effect(["use_new_attention_order"], "on this model")
+    return found
+
+
+def for_inference(found: Weights, runtime: Runtime, network: NetworkFactory | None = None) -> Model:
+    """On this rank's device, frozen, and set up for speed."""
+    device = dist_util.dev()
+    nn_runtime.tune_process(runtime, device)
+    model = found.model(device, network).eval().requires_grad_(False)
+    model.configure(runtime, device)
+    nn_runtime.store_in_compute_type(model.net)
+    if runtime.compile:  # a classifier's backward pass would meet memory that a graph has reused
+        graphs = device.type == "cuda" and not found.spec.pool
+        model.net.compile(mode="reduce-overhead" if graphs else None)
+    return model
+
+
+def _read(typed: str, hints: Hints, fallback: Hints, preset: str) -> Weights:
+    path = storage.absolute(typed)
+    found: Weights | None
+    if storage.isdir(path) and not diffusers_import.is_model(path):
+        found = store.newest(path, _best_of) or read_file(
+            _openai_file(path), hints, fallback, preset
+        )
+    elif storage.isdir(path):
+        found = diffusers_import.read(path)
+    elif not storage.exists(path) and _is_hub_name(typed):
+        found = replace(diffusers_import.read(diffusers_import.download(typed)), path=typed)
+    else:
+        found = read_file(path, hints, fallback, preset)
+    if preset and not found.bare:
+        hinting.applied(found.spec, hinting.parsed(PUBLISHED[preset]), found.path)
+    if (share := found.notes.get("start_share", 0)) > weights.IMMATURE:
+        log.warn(
+            f"{found.path} is an immature average: {share:.0%} of it is still the starting "
+            "weights. Give the run's folder, or its model file."
+        )
+    return replace(found, spec=hinting.applied(found.spec, hints, found.path))
+
+
+def _best_of(checkpoint: store.Checkpoint) -> Weights:
+    """The first average that has left its starting weights behind, or else the model itself."""
+    shares = checkpoint.record["start_shares"]
+    mature = [rate for rate, share in shares.items() if share <= weights.IMMATURE]
+    if shares and not mature:
+        log.notice(
+            "the run's averages are still close to their start, so its raw weights are used."
+        )
+    return checkpoint.weights(store.average_role(mature[0]) if mature else "model")
+
+
+def _openai_file(folder: str) -> str:
+    for step, roles in reversed(store.roles_by_step(folder).items()):
+        for role in [role for role in roles if role.startswith("ema_")] + ["model"]:
+            if role in roles:
+                return storage.join(folder, store.file_name(role, step))
+    raise UserError(f"{folder} holds no checkpoint. Give a run's folder or a weights file.")
+
+
+def _is_hub_name(text: str) -> bool:
+    shaped = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", text) is not None
+    file = text.endswith((".pt", ".pth", ".ckpt", ".pkl", ".safetensors", ".bin"))
+    return (
+        shaped
+        and not file
+        and text.split("/")[0] != store.RUNS
+        and not os.path.isdir(text.split("/")[0])
+    )
+
+
+def read_file(path: str, hints: Hints, fallback: Hints, preset: str = "") -> Weights:
+    """On this rank alone."""
+    if path.endswith(".pkl"):
+        raise UserError(
+            f"{path} is a pickle, as NVIDIA's EDM models are, and loading one would run code from "
+            f"it; the supported models and teachers are those of {_SUPPORTED}."
+        )
+    try:
+        state = dist_util.read_tensors(path)
+        return weights.unpacked(state, path) or bare(state, path, hints, fallback, preset)
+    except UserError:
+        if storage.exists(path):  # key names are plain text near the start of every format
+            with storage.reading(path) as file:
+                head = file.read(2**22)
+            for marker, message in _FOREIGN.items():
+                if marker in head:
+                    raise UserError(f"{path} {message}") from None
+        raise
+
+
+def bare(state: object, path: str, hints: Hints, fallback: Hints, preset: str = "") -> Weights:
+    """OpenAI's state dict, completed by the published file of its name if there is one."""
+    if not isinstance(state, dict) or not all(isinstance(v, Tensor) for v in state.values()):
+        raise UserError(f"{path} is not a plain state dict. Give a model of {_SUPPORTED}.")
+    tensors = {str(key).removeprefix("module."): value for key, value in state.items()}
+    name = preset or os.path.basename(path).removesuffix(".pt")
+    published = hinting.parsed(PUBLISHED.get(name, {}))
+    if published:
+        log.say(f"{path}: using the flags of the published {name}")
+    spec = openai.infer(tensors, {**fallback, **hints, **published}, path)
+    if preset:
+        hinting.applied(spec, published, path)
+    with torch.device("meta"):
+        weights.check_fit(Model(spec).net.state_dict(), tensors, path)
+    return Weights(spec, tensors, path, bare=True)

@@ -1,0 +1,86 @@
+"""Power-function averages, and any width of them after training (Karras et al. 2024, appendix C)."""
+
+from functools import cache
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from cm import dist_util, log, storage
+from cm.checkpoints import loading, store, weights
+from cm.checkpoints.options import Reconstruction
+from cm.checkpoints.weights import Weights
+from cm.errors import UserError
+from cm.flags import Flags
+
+PREFIX = "power"
+WIDEST = 0.288
+Floats = NDArray[np.float64]
+
+
+@cache
+def exponent(sigma_rel: float) -> float:
+    """The gamma whose profile has this relative width."""
+    t = sigma_rel**-2
+    return float(np.roots([1, 7, 16 - t, 12 - t]).real.max())
+
+
+def _overlap(n_a: Floats, gamma_a: Floats, n_b: Floats, gamma_b: Floats) -> Floats:
+    ratio = (n_a / n_b) ** np.where(n_a < n_b, gamma_b, -gamma_a)
+    return (gamma_a + 1) * (gamma_b + 1) * ratio / ((gamma_a + gamma_b + 1) * np.maximum(n_a, n_b))
+
+
+def coefficients(steps: Floats, gammas: Floats, step: float, gamma: float) -> Floats:
+    """The mix of saved profiles that is nearest to the wanted one."""
+    gram = _overlap(steps[:, None], gammas[:, None], steps, gammas)
+    wanted = _overlap(steps, gammas, np.array(step), np.array(gamma))
+    mix = np.linalg.lstsq(gram, wanted, rcond=1e-12)[0]
+    return mix / mix.sum()
+
+
+def run(flags: Flags) -> None:
+    """The posthoc_ema command."""
+    dist_util.from_rank0(lambda: _reconstruct(flags.build(Reconstruction)))
+
+
+def _reconstruct(options: Reconstruction) -> None:
+    folder = storage.absolute(options.model_path or store.newest_run(loading.GENERATORS))
+    saved = store.steps(folder)
+    if not saved or (options.step or saved[-1]) not in saved:
+        raise UserError(
+            f"{folder} has checkpoints at steps {saved}. Give a run folder, and one as --step."
+        )
+    last = store.read(folder, options.step or saved[-1])
+    start = last.record["stage_start"]  # averages begin anew with each stage
+    profiles = [
+        (checkpoint, rate)
+        for checkpoint in (store.read(folder, step) for step in saved if step > start)
+        for rate in checkpoint.record["start_shares"]
+        if rate.startswith(PREFIX) and checkpoint.record["stage_start"] == start
+    ]
+    if len(profiles) < 2:
+        raise UserError(
+            f"{folder} has too few power averages to combine. Train with --ema_rate "
+            "power0.05,power0.1 and keep several checkpoints."
+        )
+    mix = coefficients(
+        np.array([checkpoint.step - start for checkpoint, _ in profiles], float),
+        np.array([exponent(float(rate.removeprefix(PREFIX))) for _, rate in profiles]),
+        last.step - start,
+        exponent(options.sigma_rel),
+    )
+    model = last.weights("model")
+    sums = {
+        n: torch.zeros_like(t, dtype=torch.float64)
+        for n, t in model.tensors.items()
+        if t.is_floating_point()
+    }
+    for (checkpoint, rate), share in zip(profiles, mix, strict=True):
+        tensors = checkpoint.weights(store.average_role(rate)).tensors
+        for name, total in sums.items():
+            total.add_(tensors[name], alpha=share)
+    tensors = {**model.tensors, **{name: total.float() for name, total in sums.items()}}
+    out = options.out or storage.join(folder, f"posthoc_{options.sigma_rel:g}_{last.step:06d}.pt")
+    notes = {**model.notes, "average": f"{PREFIX}{options.sigma_rel:g}"}
+    weights.save(Weights(model.spec, tensors, notes=notes).packed(), storage.absolute(out))
+    log.say(f"combined {len(profiles)} saved averages into {storage.absolute(out)}")

@@ -1,0 +1,64 @@
+"""The flags of OpenAI's published checkpoints, by file name without .pt."""
+
+from typing import Any
+
+_UNET = {
+    "num_channels": 256,
+    "num_res_blocks": 2,
+    "num_head_channels": 64,
+    "attention_resolutions": "32,16,8",
+    "resblock_updown": True,
+    "use_scale_shift_norm": True,
+}
+_SIZE_64 = {"image_size": 64, "class_cond": True, "num_channels": 192, "num_res_blocks": 3}
+_SIZE_256 = {"image_size": 256, "class_cond": False}
+_FOUR_HEADS = {"num_heads": 4, "num_head_channels": -1}
+_LINEAR = {"noise_schedule": "linear", "diffusion_steps": 1000, "prediction": "noise"}
+_GD = _UNET | _LINEAR | {"training_mode": "ddpm", "learn_sigma": True, "class_cond": True}
+_GD |= {"use_new_attention_order": False}
+_UPSAMPLER = _GD | {"num_channels": 192, "channel_mult": "1,1,2,2,4,4"}
+
+
+def _consistency_models() -> dict[str, dict[str, Any]]:
+    # sigma_mid is the level that the published two-step --ts lists point at.
+    middles = {
+        "cd_imagenet64_l2": (22, 39), "cd_imagenet64_lpips": (22, 39), "ct_imagenet64": (106, 200),
+        "cd_bedroom256_l2": (18, 39), "cd_bedroom256_lpips": (17, 39), "ct_bedroom256": (67, 150),
+        "ct_cat256": (62, 150),
+    }  # fmt: skip
+    found: dict[str, dict[str, Any]] = {}
+    for data in ("imagenet64", "bedroom256", "cat256"):
+        lsun = _SIZE_256 | {"use_scale_shift_norm": False}
+        net = _UNET | (_SIZE_64 if data == "imagenet64" else lsun)
+        found[f"edm_{data}_ema"] = net | {"training_mode": "edm"}
+        found[f"ct_{data}"] = net | {"training_mode": "consistency_training"}
+        for norm in ("l2", "lpips"):
+            found[f"cd_{data}_{norm}"] = net | {"training_mode": "consistency_distillation"}
+    for name, (index, last) in middles.items():
+        top, bottom = 80 ** (1 / 7), 0.002 ** (1 / 7)
+        found[name]["sigma_mid"] = (top + index / last * (bottom - top)) ** 7
+    return found
+
+
+PUBLISHED: dict[str, dict[str, Any]] = {
+    **_consistency_models(),
+    "64x64_diffusion": _GD
+    | _SIZE_64
+    | {"noise_schedule": "cosine", "use_new_attention_order": True, "dropout": 0.1},
+    "128x128_diffusion": _GD | _FOUR_HEADS | {"image_size": 128},
+    "256x256_diffusion": _GD | {"image_size": 256},
+    "256x256_diffusion_uncond": _GD | _SIZE_256,
+    "512x512_diffusion": _GD | {"image_size": 512},
+    **{f"lsun_{name}": _GD | _SIZE_256 | {"dropout": 0.1} for name in ("bedroom", "cat", "horse")},
+    "lsun_horse_nodropout": _GD | _SIZE_256,
+    "64_256_upsampler": _UPSAMPLER | _FOUR_HEADS | {"image_size": 256, "small_size": 64},
+    "128_512_upsampler": _UPSAMPLER
+    | {"image_size": 512, "small_size": 128, "attention_resolutions": "32,16"},
+    **{
+        f"{size}x{size}_classifier": _UNET
+        | _LINEAR
+        | {"image_size": size, "num_channels": 128, "classifier_pool": "attention"}
+        | ({"num_res_blocks": 4, "noise_schedule": "cosine"} if size == 64 else {})
+        for size in (64, 128, 256, 512)
+    },
+}

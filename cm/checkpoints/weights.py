@@ -1,0 +1,122 @@
+"""A weights file: a plain state dict with OpenAI's keys, described in its `_metadata`."""
+
+import hashlib
+import json
+from collections import OrderedDict
+from collections.abc import Mapping
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from typing import IO, Any
+
+import torch
+from torch import Tensor
+
+from cm import storage
+from cm.diffusion.model import Model, NetworkFactory
+from cm.diffusion.options import Spec
+from cm.errors import UserError, check_version
+
+FORMAT_VERSION = 1
+IMMATURE = 0.05  # an average with more of its starting weights than this is not fit to sample
+
+
+@dataclass(frozen=True)
+class Weights:
+    """A model on the host. `bare` is true of OpenAI's files, which do not describe themselves."""
+
+    spec: Spec
+    tensors: Mapping[str, Tensor]
+    path: str = ""
+    notes: Mapping[str, Any] = field(default_factory=dict)
+    bare: bool = False
+
+    def packed(self) -> Mapping[str, Tensor]:
+        return described(self.tensors, spec=self.spec.to_json(), notes=json.dumps(self.notes))
+
+    def digest(self) -> str:
+        """SHA-256 of the tensors, the same whatever file holds them."""
+        digest = hashlib.sha256()
+        for name in sorted(self.tensors):
+            digest.update(self.tensors[name].float().contiguous().numpy().data)
+        return digest.hexdigest()
+
+    def model(self, device: torch.device, network: NetworkFactory | None = None) -> Model:
+        own = self.spec.network == "adm"  # has no buffers, so it can skip its initialisation
+        with torch.device("meta") if own else nullcontext():
+            model = Model(self.spec, network)
+        check_fit(model.net.state_dict(), self.tensors, self.path)
+        model = model.to_empty(device=device) if own else model.to(device)
+        model.net.load_state_dict(self.tensors)
+        return model
+
+
+def described(contents: Mapping[str, Any], **description: str) -> Mapping[str, Any]:
+    """`load_state_dict` ignores the added entry, and `weights_only` loading keeps it."""
+    state: Any = OrderedDict(contents)
+    state._metadata = {"cm": {"format_version": FORMAT_VERSION, **description}}
+    return state
+
+
+def description(state: Any, path: str) -> Mapping[str, Any] | None:
+    """What `described` added; None for another program's file."""
+    found = getattr(state, "_metadata", {}).get("cm")
+    if found is not None:
+        check_version(path, found["format_version"], FORMAT_VERSION)
+    return found
+
+
+def unpacked(state: Any, path: str) -> Weights | None:
+    """None for another program's file."""
+    found = description(state, path)
+    if found is None:
+        return None
+    if "spec" not in found:
+        raise UserError(f"{path} holds no model. Give the run's folder, or a model or ema file.")
+    return Weights(Spec.from_json(found["spec"]), dict(state), path, json.loads(found["notes"]))
+
+
+def check_fit(wanted: Mapping[str, Tensor], have: Mapping[str, Tensor], path: str) -> None:
+    faults = {
+        "lacks": [name for name in wanted if name not in have],
+        "has unused": [name for name in have if name not in wanted],
+        "has misshapen": [n for n in wanted if n in have and wanted[n].shape != have[n].shape],
+    }
+    for fault, names in faults.items():
+        if names:
+            raise UserError(
+                f"{path} {fault} tensors ({len(names)}, such as {names[0]}), so it is not the "
+                "network that cm would build from it. Give the whole, unmodified file."
+            )
+
+
+class _Watched:
+    """torch.save turns a failed write into a RuntimeError without its cause; this keeps it."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self.file, self.flush = file, file.flush
+        self.error: OSError | None = None
+
+    def write(self, data: bytes) -> int:
+        try:
+            return self.file.write(data)
+        except OSError as error:
+            self.error = error
+            raise
+
+
+def save(state: Mapping[str, Any], path: str) -> None:
+    """Write a torch file, all or nothing."""
+    with storage.writing(path) as file:
+        watched: Any = _Watched(file)
+        try:
+            torch.save(state, watched)
+        except RuntimeError as error:
+            raise watched.error or error from None
+
+
+def on_host(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Copies in the standard memory order, which is what other programs expect."""
+    return {
+        name: tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+        for name, tensor in tensors.items()
+    }

@@ -1,0 +1,60 @@
+"""Sample i, and its label, as a function of the seed and i alone."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from cm import rng
+from cm.diffusion.guidance import Guided
+from cm.diffusion.options import Spec
+from cm.diffusion.samplers import Plan, solve
+from cm.errors import UserError
+from cm.flags import did_you_mean
+
+Labels = NDArray[np.int64]
+
+
+def label_index(spec: Spec, text: str) -> int:
+    """A name comes before an index."""
+    names = spec.labels
+    if not names:
+        raise UserError(f"This model has no classes, so {text!r} cannot be chosen. Drop the flag.")
+    if text in names:
+        return names.index(text)
+    if text.isdecimal() and int(text) < len(names):
+        return int(text)
+    listed = ", ".join(names[:50]) + ", ..." * (len(names) > 50)
+    raise UserError(
+        f"There is no class {text!r}.{did_you_mean(text, names)} "
+        f"Give an index up to {len(names) - 1}, or one of: {listed}"
+    )
+
+
+def labels_for(spec: Spec, wanted: Sequence[str], seed: int, ids: Sequence[int]) -> Labels | None:
+    """The `wanted` classes in turn, or else random ones; None for a model without classes."""
+    if wanted:
+        return np.array([label_index(spec, text) for text in wanted])[np.array(ids) % len(wanted)]
+    if not spec.num_classes:
+        return None
+    return (rng.keys(seed, "label", ids) % np.uint64(len(spec.labels))).astype(np.int64)
+
+
+def draw(
+    guided: Guided,
+    plan: Plan,
+    seed: int,
+    ids: Sequence[int],
+    labels: Labels | None,
+    image: Tensor | None = None,
+) -> Tensor:
+    """[B, C, H, W] in [-1, 1], on the model's device."""
+    model = guided.model
+    streams = rng.Rng(seed, ids, model.device)
+    y = None if labels is None else rng.upload(labels, model.device)
+    image = None if image is None else rng.upload(image, model.device)
+    denoiser = guided.bind(y, image, plan.solver.clip_denoised)
+    return solve(denoiser, plan, lambda n: streams.normal(f"draw {n}", model.spec.shape)).clamp(
+        -1, 1
+    )

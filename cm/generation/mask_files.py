@@ -1,0 +1,69 @@
+"""Writes one segmented case: its mask, its uncertainty and an overlay."""
+
+import gzip
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from cm import storage
+from cm.data.cases import Case
+from cm.data.scans import Reader
+from cm.diffusion.options import Spec
+from cm.generation.outputs import write_png
+
+# Okabe and Ito's colours, which stay apart under colour blindness.
+_COLOURS = np.array(
+    [(230, 159, 0), (86, 180, 233), (0, 158, 115), (240, 228, 66), (213, 94, 0), (204, 121, 167)]
+)
+
+
+def write(
+    folder: str,
+    case: Case,
+    reader: Reader,
+    spec: Spec,
+    image: NDArray[Any],
+    labels: NDArray[np.int32],
+    uncertainty: NDArray[np.uint8],
+) -> None:
+    """All arrays are [S, H, W, ...]. A volume's overlay shows its slice with the most labels."""
+
+    def path(kind: str, extension: str = "png") -> str:
+        return storage.join(folder, kind, f"{case.name}.{extension}")
+
+    if case.is_volume:
+        source = reader.nifti(case.images[0])
+        small = np.result_type(*map(np.min_scalar_type, spec.mask_values))
+        _write_nifti(path("masks", "nii.gz"), labels.astype(small), source)
+        _write_nifti(path("uncertainty", "nii.gz"), uncertainty, source)
+    else:
+        write_png(path("masks"), _picture(labels[0], spec))
+        write_png(path("uncertainty"), Image.fromarray(uncertainty[0]))
+    fullest = int((labels != spec.mask_values[0]).sum((1, 2)).argmax())
+    write_png(path("overlays"), overlay(image[fullest], labels[fullest], spec))
+
+
+def overlay(image: NDArray[Any], labels: NDArray[np.int32], spec: Spec) -> NDArray[np.uint8]:
+    base = image if image.shape[2] == 3 else image[:, :, :1]
+    index = np.searchsorted(spec.mask_values, labels)
+    tinted = 0.55 * base + 0.45 * _COLOURS[(index - 1) % len(_COLOURS)]
+    return np.where(index[:, :, None] > 0, tinted, base).astype(np.uint8)
+
+
+def _picture(labels: NDArray[np.int32], spec: Spec) -> Image.Image:
+    """In the form that the training masks had."""
+    if spec.mask_mode == "RGB":
+        return Image.fromarray((labels[:, :, None] >> np.array([16, 8, 0]) & 255).astype(np.uint8))
+    labels = labels * 255 if spec.mask_mode == "binary" else labels
+    picture = Image.fromarray(labels.astype(np.uint8 if max(spec.mask_values) < 256 else np.uint16))
+    if spec.mask_mode == "P":
+        picture.putpalette(spec.mask_palette)
+    return picture
+
+
+def _write_nifti(path: str, slices: NDArray[Any], source: Any) -> None:
+    volume = type(source)(slices.transpose(1, 2, 0).reshape(source.shape[:3]), source.affine)
+    volume.header.set_xyzt_units(*source.header.get_xyzt_units())
+    storage.write(path, gzip.compress(volume.to_bytes(), compresslevel=3, mtime=0))

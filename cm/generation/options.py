@@ -1,0 +1,83 @@
+"""The flags of the commands that run a trained model."""
+
+from dataclasses import dataclass
+
+from cm.flags import flag
+
+_LABEL = "class names or indices, used in turn; default: random"
+_LABEL_ALIASES = ("class", "class_label", "class_name")
+
+
+@dataclass(frozen=True)
+class Output:
+    """Output"""
+
+    out_dir: str = flag("", "default: OPENAI_LOGDIR, or a new folder in the run's, or in ./runs")
+    batch_size: int | None = flag(
+        None, "images in one pass on each rank; default: by image size and device", low=1
+    )
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """Samples"""
+
+    num_samples: int | None = flag(None, "default: 64, or 10000 from OpenAI's files", low=1)
+    seed: int = flag(42, "fixes the noise and label of each sample")
+    label: tuple[str, ...] = flag((), _LABEL, aliases=_LABEL_ALIASES)
+    save_png: bool = flag(False, "also write each sample as images/NUMBER.png")
+    base_samples: str = flag("", "super-resolution: a picture, a folder or an .npz to enlarge")
+    generator: str = flag(
+        "determ",
+        "sample i always has its own stream of --seed",
+        choices=("determ", "determ-indiv", "dummy"),
+        inert=True,
+    )
+
+
+@dataclass(frozen=True)
+class Pictures:
+    """Pictures"""
+
+    input: str = flag("", "a picture, a folder or an .npz", aliases=("image", "images"))
+    mask: str = flag("", "inpaint: a picture that is white where to repaint, black where to keep")
+    label: tuple[str, ...] = flag((), _LABEL, aliases=_LABEL_ALIASES)
+
+
+@dataclass(frozen=True)
+class Likelihood:
+    """Bits per dimension"""
+
+    data_dir: str = flag("", "the images to score")
+    num_samples: int = flag(1000, "how many of them, from the first", low=1)
+    timestep_respacing: str = flag("", "keep 250 or 10,15,20 of the timesteps")
+    clip_denoised: bool = flag(True, "clip each estimate of the image to [-1, 1]")
+    seed: int = flag(42, "seed of the noise")
+
+
+@dataclass(frozen=True)
+class Search:
+    """Search"""
+
+    ref_batch: str = flag("", "real images or their statistics")
+    begin: tuple[int, ...] = flag((0,), "the indices before the one to find", low=0)
+    end: tuple[int, ...] = flag((), "the indices after it; default: the last of --steps", low=0)
+
+
+@dataclass(frozen=True)
+class Segmenting:
+    """Segmentation"""
+
+    data_dir: str = flag("", "the images; where masks are there too, they are scored")
+    num_ensemble: int = flag(5, "samples for each image, which vote", low=1)
+    seed: int = flag(42, "seed of the noise")
+    num_samples: int = flag(1, "every image is segmented once", inert=True)
+    debug: bool = flag(False, "overlays and uncertainty maps are always written", inert=True)
+
+
+@dataclass(frozen=True)
+class Unpacking:
+    """Export"""
+
+    samples: str = flag("", "an .npz or .npy of images")
+    out_dir: str = flag("", "default: a folder named after the file")

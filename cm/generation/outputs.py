@@ -1,0 +1,107 @@
+"""Where results go, and as what files."""
+
+import itertools
+import math
+import os
+import time
+import zipfile
+from collections.abc import Iterable, Sequence
+from typing import IO, Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from PIL import Image
+from torch import Tensor
+
+from cm import dist_util, storage
+from cm.checkpoints import store
+from cm.errors import UserError
+
+Bytes = NDArray[np.uint8]
+
+
+class NotFinite(UserError):
+    """Samples that would otherwise be written as black pictures."""
+
+
+def choose_folder(out_dir: str, model_path: str, kind: str) -> str:
+    """--out_dir, OPENAI_LOGDIR, or a new folder beside a run's checkpoints or in ./runs."""
+
+    def choose() -> str:
+        if given := out_dir or os.environ.get("OPENAI_LOGDIR"):
+            return storage.writable_folder(given)
+        run = storage.split(model_path)[0]
+        if store.steps(run) and (storage.is_remote(run) or os.access(run, os.W_OK)):
+            return new_folder(run, kind)
+        return new_folder(store.RUNS, f"{time.strftime('%Y-%m-%d-%H%M%S')}-{kind}")
+
+    return dist_util.from_rank0(choose)
+
+
+def new_folder(parent: str, name: str) -> str:
+    """`name`, or `name-2` and so on, claimed at once so that two jobs never get the same."""
+    parent = storage.writable_folder(parent)
+    for number in itertools.count(1):
+        path = storage.join(parent, name if number == 1 else f"{name}-{number}")
+        if storage.claim_folder(path):
+            return path
+    raise AssertionError
+
+
+def to_bytes(x: Tensor, rounded: bool = False) -> Bytes:
+    """[B, C, H, W] to uint8 [B, H, W, C]. OpenAI truncates; rounding returns read pixels exactly."""
+    scaled = (x + 1) * 127.5
+    if not x.is_meta and bool(scaled.isnan().any()):
+        raise NotFinite(
+            "The model's output is not finite. Try --precision fp32, or an earlier checkpoint."
+        )
+    scaled = (scaled.round() if rounded else scaled).clamp(0, 255)
+    return scaled.to(torch.uint8).permute(0, 2, 3, 1).contiguous().cpu().numpy()
+
+
+def write_png(path: str, pixels: NDArray[Any] | Image.Image) -> None:
+    """[H, W, C]. Channel counts that PNG lacks are laid side by side."""
+    if not isinstance(pixels, Image.Image):
+        planes = pixels if pixels.shape[2] == 3 else np.hstack(list(pixels.transpose(2, 0, 1)))
+        pixels = Image.fromarray(planes)
+    with storage.writing(path, durable=False) as file:
+        pixels.save(file, "PNG")
+
+
+def write_grid(path: str, images: Bytes, columns: int | None = None) -> None:
+    """[N, H, W, C] in rows. Tiny images are enlarged, so that they can be seen."""
+    zoom = max(1, 48 // max(images.shape[1:3]))
+    images = images.repeat(zoom, 1).repeat(zoom, 2)
+    columns = columns or math.ceil(math.sqrt(len(images)))
+    padded = np.pad(
+        images, ((0, -len(images) % columns), (1, 1), (1, 1), (0, 0)), constant_values=128
+    )
+    _, height, width, channels = padded.shape
+    cells = padded.reshape(-1, columns, height, width, channels).swapaxes(1, 2)
+    write_png(path, cells.reshape(-1, columns * width, channels))
+
+
+def write_npz(
+    file: IO[bytes], shape: Sequence[int], chunks: Iterable[Bytes], labels: NDArray[np.int64] | None
+) -> None:
+    """arr_0 and arr_1, as `numpy.savez` would write them, but one chunk at a time."""
+    with zipfile.ZipFile(file, "w") as archive:
+        with archive.open("arr_0.npy", "w", force_zip64=True) as member:
+            header = {"descr": "|u1", "fortran_order": False, "shape": tuple(shape)}
+            np.lib.format.write_array_header_1_0(member, header)
+            for chunk in chunks:
+                member.write(chunk.tobytes())
+        if labels is not None:
+            with archive.open("arr_1.npy", "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, labels)
+
+
+def output_names(names: Sequence[str]) -> list[str]:
+    """Input names with .png for an extension; two that would then clash keep their old one too."""
+    stems = [os.path.splitext(name.lstrip("/").replace("../", ""))[0] for name in names]
+    clash = len(set(stems)) < len(stems)
+    return [
+        f"{stem}{os.path.splitext(name)[1] * clash}.png"
+        for name, stem in zip(names, stems, strict=True)
+    ]

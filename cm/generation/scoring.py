@@ -1,0 +1,38 @@
+"""The Fréchet distance of a live model, for searches and for training."""
+
+from cm import dist_util
+from cm.data.loader import share
+from cm.diffusion.guidance import Guided
+from cm.diffusion.options import Spec
+from cm.diffusion.samplers import Plan
+from cm.generation.draw import draw, labels_for
+from cm.generation.outputs import to_bytes
+from cm.metrics import features, summary
+from cm.metrics.options import Features
+from cm.metrics.sets import ImageSet
+
+
+class Scorer:
+    """All ranks must construct and call it."""
+
+    def __init__(self, reference: ImageSet, options: Features, spec: Spec, batch_size: int) -> None:
+        self._extractor, self._batch_size = features.load(options, dist_util.dev()), batch_size
+        self._reference = reference.summarize(self._extractor, spec.shape, batch_size, True)
+
+    def __call__(
+        self, guided: Guided, plan: Plan, seed: int, count: int, wanted: tuple[str, ...] = ()
+    ) -> float:
+        mine = share(count, dist_util.rank(), dist_util.world_size())
+        parts = (mine[i : i + self._batch_size] for i in range(0, len(mine), self._batch_size))
+        spec = guided.model.spec
+        batches = (
+            to_bytes(draw(guided, plan, seed, ids, labels_for(spec, wanted, seed, ids)))
+            for ids in parts
+        )
+        samples = summary.summarize(batches, self._extractor, keep=1)
+
+        def distance() -> float:
+            assert self._reference is not None and samples is not None
+            return summary.frechet(self._reference, samples)
+
+        return dist_util.from_rank0(distance)

@@ -1,0 +1,30 @@
+"""The export_png command."""
+
+import os
+
+from cm import dist_util, log, storage
+from cm.data.mirror import Mirror
+from cm.data.sources import Stack, listing
+from cm.errors import UserError
+from cm.flags import Flags
+from cm.generation.options import Unpacking
+from cm.generation.outputs import write_png
+
+
+def run(flags: Flags) -> None:
+    """A PNG for each image, in a folder for each label, which is a layout that training reads."""
+    options = flags.build(Unpacking)
+    path = storage.absolute(options.samples)
+    if not path.lower().endswith((".npz", ".npy")) or listing(path, "The file") is not None:
+        raise UserError("Give the .npz or .npy to export, as in: export_png samples_64x8x8x1.npz")
+    stack = Stack(path, Mirror())
+    labels = stack.arrays.labels(len(stack))
+    folder = storage.writable_folder(options.out_dir or os.path.splitext(path)[0])
+    for index in range(dist_util.rank(), len(stack), dist_util.world_size()):
+        inner = [] if labels is None else [str(labels[index])]
+        image = stack.images[index]
+        if image.itemsize > 1 and image.shape[2] == 3:
+            raise UserError("Pillow cannot write 16-bit RGB as PNG. Convert the array to uint8.")
+        write_png(storage.join(folder, *inner, f"{index:06d}.png"), image)
+    dist_util.all_gather(None)
+    log.say(f"wrote {len(stack)} pictures to {folder}")

@@ -1,0 +1,108 @@
+"""The evaluate command."""
+
+import json
+from typing import Any
+
+from cm import dist_util, log, storage
+from cm.data.images import survey
+from cm.errors import UserError, check_version
+from cm.flags import Flags, Size
+from cm.metrics import features, summary
+from cm.metrics.options import Evaluation, Features
+from cm.metrics.sets import ImageSet
+from cm.metrics.summary import Summary
+
+FORMAT_VERSION = 1
+SAMPLING_RECORD = "samples.json"
+
+
+def run(flags: Flags) -> None:
+    options = flags.build(Evaluation)
+    if not options.reference or not (options.samples or options.save_statistics):
+        raise UserError("Give the real and the generated images: evaluate REFERENCE SAMPLES.")
+    sets = [ImageSet(options.reference, "The reference")]
+    if options.samples:
+        sets.append(ImageSet(options.samples, "The sample set"))
+    shape = _shape(sets, options.image_size)
+    extractor = features.load(flags.build(Features), dist_util.dev())
+    found = [s.summarize(extractor, shape, options.batch_size, s is sets[0]) for s in sets]
+
+    def report() -> None:
+        reference, *samples = filter(None, found)
+        if options.save_statistics:
+            reference.save(storage.absolute(options.save_statistics))
+            log.say(f"wrote {storage.absolute(options.save_statistics)}")
+        if samples:
+            result = summary.compare(reference, samples[0])
+            record = _record(sets, extractor, reference, samples[0])
+            text = json.dumps({"format_version": FORMAT_VERSION, **result, **record}, indent=2)
+            log.say(text)
+            if options.json:
+                storage.write(storage.absolute(options.json), text.encode() + b"\n")
+
+    dist_util.from_rank0(report)
+
+
+def _shape(sets: list[ImageSet], size: Size | None) -> tuple[int, int, int]:
+    """The samples' size, and the most channels of either set."""
+    seen = [survey(s.source) for s in sets if s.source is not None]
+    stored = [s.saved.info["shape"] for s in sets if s.saved and "shape" in s.saved.info]
+    if not seen:
+        return (0, 0, 0)
+    if size is None and stored and sets[-1].source is None:
+        size = Size(*stored[0][1:])
+    if size is None and not seen[-1].uniform:
+        raise UserError("The images differ in size. Say which to compare at, with --image_size.")
+    size = size or seen[-1].size
+    if stored and tuple(stored[0][1:]) != size:
+        raise UserError(
+            f"The statistics are of {Size(*stored[0][1:])}-pixel images, the others {size}. "
+            "Compute them again, or give --image_size."
+        )
+    return (max([found.channels for found in seen] + [shape[0] for shape in stored]), *size)
+
+
+def _record(
+    sets: list[ImageSet], extractor: features.Extractor, reference: Summary, samples: Summary
+) -> dict[str, Any]:
+    count, real = samples.info.get("count"), reference.info.get("count")
+    fewest = min(n for n in (count, real, summary.PUBLISHED_COUNT) if n is not None)
+    if fewest < max(10_000, len(samples.mean)):
+        log.warn(
+            f"too few images ({fewest}): the distance is biased upwards, so compare it only with "
+            "others at the same counts. Published figures use 50,000 samples."
+        )
+    reasons = []
+    if extractor.identity != features.INCEPTION:
+        reasons.append("the features are not those of the published FID network")
+    if count != summary.PUBLISHED_COUNT:
+        reasons.append("there are not exactly 50,000 samples")
+    if real is not None and real < summary.PUBLISHED_COUNT:
+        reasons.append("the reference has fewer than 50,000 images")
+    return {
+        "features": extractor.name,
+        "features_identity": extractor.identity,
+        "reference": sets[0].path,
+        "reference_count": real,
+        "samples": sets[1].path,
+        "sample_count": count,
+        **_provenance(sets[1].path),
+        "comparable_with_published_fid": not reasons,
+        "not_comparable_because": reasons,
+    }
+
+
+def _provenance(samples: str) -> dict[str, Any]:
+    """How the samples were made, if the record that sampling left beside them names them."""
+    folder, name = storage.split(samples)
+    record: dict[str, Any] = {}
+    if storage.exists(path := storage.join(folder, SAMPLING_RECORD)):
+        try:
+            record = json.loads(storage.read(path))
+        except ValueError:
+            log.warn(f"{path} is not JSON, so the seed and sampler are unknown.")
+        if not isinstance(record, dict) or name not in record.get("outputs", ()):
+            record = {}
+        check_version(path, record.get("format_version", 1), FORMAT_VERSION)
+    keys = ("seed", "sampler", "network_calls", "checkpoint", "checkpoint_sha256", "flags")
+    return {key: record.get(key) for key in keys}

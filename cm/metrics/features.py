@@ -1,0 +1,165 @@
+"""Networks that turn images into feature vectors."""
+
+import hashlib
+import io
+import json
+import os
+import warnings
+import zipfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from cm import dist_util, storage
+from cm.errors import UserError, first_line, require
+from cm.metrics.options import Features
+
+INCEPTION = "inception"
+INCEPTION_URL = (
+    "https://github.com/toshas/torch-fidelity/releases/download/v0.2.0/"
+    "weights-inception-2015-12-05-6726825d.pth"
+)
+_INCEPTION_DIGEST = "6726825d"  # torch.hub's convention: the name ends in the start of the SHA-256
+
+
+@dataclass(frozen=True)
+class Extractor:
+    """`extract` takes uint8 [B, C, H, W] to features and, if there are any, logits.
+
+    `identity` changes with the weights, and is `inception` only for the published FID network.
+    """
+
+    name: str
+    identity: str
+    extract: Callable[[Tensor], tuple[Tensor, Tensor | None]]
+
+
+def load(options: Features, device: torch.device) -> Extractor:
+    """All ranks must call."""
+    if options.features == INCEPTION:
+        return _inception(options.inception_weights, device)
+    if options.inception_weights:
+        raise UserError("--inception_weights goes with --features inception. Drop one.")
+    path = storage.absolute(options.features)
+    if options.features.endswith((".pt", ".pt2", ".pth", ".ts")) or os.path.isfile(path):
+        return _exported(path, device)
+    return _hub(options.features, device)
+
+
+def _rgb(images: Tensor) -> Tensor:
+    if images.shape[1] not in (1, 3):
+        raise UserError(
+            "This feature network takes grey or RGB images. Give your own as --features."
+        )
+    return images.expand(-1, 3, -1, -1)
+
+
+def _contents(path: str) -> bytes:
+    if not storage.exists(path):
+        raise UserError(f"{path} does not exist. Check the path.")
+    return storage.read(path)
+
+
+def _inception_file(given: str) -> bytes:
+    path = given or os.path.join(
+        torch.hub.get_dir(), "checkpoints", os.path.basename(INCEPTION_URL)
+    )
+    if not given and not os.path.exists(path):
+        try:
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            torch.hub.download_url_to_file(INCEPTION_URL, path, progress=False)
+        except OSError as error:
+            raise UserError(
+                f"The Inception weights could not be fetched ({first_line(error)}). Download "
+                f"{INCEPTION_URL} and give it as --inception_weights, or choose other --features."
+            ) from error
+    return _contents(storage.absolute(path))
+
+
+def _inception(weights: str, device: torch.device) -> Extractor:
+    module = require("torch_fidelity.feature_extractor_inceptionv3", "inception", "Inception FID")
+    data = dist_util.from_rank0(lambda: _inception_file(weights))
+    try:
+        net = module.FeatureExtractorInceptionV3(
+            INCEPTION, ["2048", "logits_unbiased"], feature_extractor_weights_path=io.BytesIO(data)
+        )
+    except Exception as error:  # a foreign file can raise anything
+        raise UserError(
+            f"{weights or INCEPTION_URL} does not fit torch-fidelity's Inception network "
+            f"({first_line(error)}). Give the file at {INCEPTION_URL}."
+        ) from error
+    net, digest = net.to(device).eval(), hashlib.sha256(data).hexdigest()
+    identity = INCEPTION if digest.startswith(_INCEPTION_DIGEST) else digest[:16]
+    return Extractor(INCEPTION, identity, lambda images: tuple(net(_rgb(images).contiguous())))
+
+
+def _hub(name: str, device: torch.device) -> Extractor:
+    transformers = require("transformers", "features", "A Hub feature network")
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+
+    def read() -> tuple[Any, dict[str, Any]]:
+        try:
+            settings = transformers.utils.cached_file(name, "preprocessor_config.json")
+            net = transformers.AutoModel.from_pretrained(name, trust_remote_code=False)
+            return net, json.loads(storage.read(settings))
+        except (OSError, ValueError) as error:
+            raise UserError(
+                f"--features {name} is no file, nor an image model that could be fetched "
+                f"({first_line(error)}). Check the name."
+            ) from error
+
+    dist_util.from_rank0(lambda: read() is None)  # one download, then each rank reads the cache
+    net, settings = read()
+    net = getattr(net, "vision_model", net).float().to(device).eval()
+    mean, std = (
+        torch.tensor(settings[k], device=device).view(-1, 1, 1) for k in ("image_mean", "image_std")
+    )
+    size = settings.get("crop_size") or settings.get("size", 224)
+    side = size if isinstance(size, int) else min(value for value in size.values() if value)
+
+    def extract(images: Tensor) -> tuple[Tensor, None]:
+        x = F.interpolate(_rgb(images).float(), (side, side), mode="bicubic", antialias=True)
+        out = net(pixel_values=(x / 255 - mean) / std)
+        pooled = getattr(out, "pooler_output", None)
+        return (out.last_hidden_state.mean(1) if pooled is None else pooled), None
+
+    return Extractor(name, name, extract)
+
+
+def _exported(path: str, device: torch.device) -> Extractor:
+    """A network that takes float [B, C, H, W] in [-1, 1] to features, or (features, logits)."""
+    data = dist_util.from_rank0(lambda: _contents(path))
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            names = zipfile.ZipFile(io.BytesIO(data)).namelist()
+            if any(name.endswith("/constants.pkl") for name in names):
+                net = torch.jit.load(io.BytesIO(data), map_location=device).eval()
+            elif any(name.endswith("/archive_format") for name in names):
+                from torch.export.passes import move_to_device_pass
+
+                net = move_to_device_pass(torch.export.load(io.BytesIO(data)), device).module()
+            else:
+                raise ValueError("it holds no program")
+    except Exception as error:  # a foreign file can raise anything
+        raise UserError(
+            f"{path} cannot be run ({first_line(error)}). Save the network with torch.export.save."
+        ) from error
+
+    def extract(images: Tensor) -> tuple[Tensor, Tensor | None]:
+        count = len(images)
+        x = images.float() / 127.5 - 1
+        try:  # torch.export treats a batch of one as a special case
+            out = net(torch.cat([x, x]) if count == 1 else x)
+        except (RuntimeError, AssertionError, ValueError) as error:
+            raise UserError(
+                f"{path} fails on a batch of shape {tuple(x.shape)} ({first_line(error)}). "
+                "Export it for this size, with a dynamic batch dimension."
+            ) from error
+        return (out[:count], None) if isinstance(out, Tensor) else (out[0][:count], out[1][:count])
+
+    return Extractor(path, hashlib.sha256(data).hexdigest()[:16], extract)

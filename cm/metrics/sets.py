@@ -1,0 +1,121 @@
+"""A set of images, or its statistics, named by a path."""
+
+import hashlib
+import os
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import replace
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from cm import dist_util, log, storage
+from cm.data import decode
+from cm.data.arrays import Arrays
+from cm.data.loader import share
+from cm.data.mirror import Mirror
+from cm.data.sources import Files, Source, Stack, Zip, open_source
+from cm.errors import UserError
+from cm.flags import Size
+from cm.metrics import summary
+from cm.metrics.features import Extractor
+from cm.metrics.summary import Summary
+
+
+class ImageSet:
+    """All ranks must construct it and call its methods."""
+
+    def __init__(self, path: str, flag: str) -> None:
+        self.path, self._mirror = storage.absolute(path), Mirror()
+        self.saved: Summary | None = None
+        self.source: Source | None = None
+        if self.path.lower().endswith(".npz") and storage.exists(self.path):
+            arrays = Arrays(self.path, self._mirror)
+            if "mu" in arrays.names:
+                self.saved = summary.read(arrays)
+                if "arr_0" not in arrays.names:
+                    return
+        self.source = open_source(path, flag, self._mirror)
+        if len(self.source) < 2:
+            raise UserError(f"{self.path} holds one image. Statistics need at least two.")
+        if isinstance(self.source, Stack):
+            _check_range(self.source)
+
+    def summarize(
+        self, extractor: Extractor, shape: tuple[int, int, int], batch_size: int, reference: bool
+    ) -> Summary | None:
+        """On rank 0. A reference's summary is cached."""
+        saved, source = self.saved, self.source
+        fits = (
+            saved is not None
+            and saved.info.get("identity", extractor.identity) == extractor.identity
+        )
+        if source is None:
+            assert saved is not None
+            if not fits:
+                raise UserError(
+                    f"{self.path} holds statistics of the features {saved.info['identity']}, not "
+                    f"of {extractor.name}. Use those --features, or give the images themselves."
+                )
+            return saved
+        keep = summary.REFERENCE_ROWS if reference else summary.SAMPLE_ROWS
+        cache = (
+            dist_util.from_rank0(lambda: _cache_path(source, extractor, shape)) if reference else ""
+        )
+        found = dist_util.from_rank0(lambda: self._cached(cache))
+        if found is None:
+            found = summary.summarize(_batches(source, shape, batch_size), extractor, keep)
+            if found is not None:
+                found.info["shape"] = shape
+            if found is not None and cache:
+                with suppress(OSError, UserError):  # a cache that cannot be written costs only time
+                    found.save(cache)
+        if found is not None and saved is not None and fits and len(saved.mean) == len(found.mean):
+            # OpenAI's references hold 10,000 images beside the whole data set's statistics.
+            return replace(found, mean=saved.mean, cov=saved.cov, info=saved.info)
+        return found
+
+    def _cached(self, path: str) -> Summary | None:
+        with suppress(UserError):
+            if path and os.path.exists(path):
+                found = summary.read(Arrays(path, self._mirror))
+                log.say(f"using the cached statistics of {self.path}")
+                return found
+        return None
+
+
+def _check_range(source: Stack) -> None:
+    top = max(int(source.images[index].max()) for index in source.spread(256))
+    if 0 < top <= (1 if source.images.dtype == np.uint8 else 255):
+        raise UserError(
+            f"{source.path} is {source.images.dtype}, but its values end at {top}. "
+            "Save the images as uint8, 0 to 255."
+        )
+
+
+def _batches(source: Source, shape: tuple[int, int, int], size: int) -> Iterator[NDArray[np.uint8]]:
+    """This rank's share, with the training preprocessing but no mirroring."""
+
+    def read(index: int) -> NDArray[np.uint8]:
+        pixels = decode.fit(source.read(index), Size(*shape[1:]))
+        return decode.with_channels(pixels, shape[0], source.where(index)).round().astype(np.uint8)
+
+    mine = share(len(source), dist_util.rank(), dist_util.world_size())
+    with ThreadPoolExecutor(min(8, torch.get_num_threads())) as pool:
+        for start in range(0, len(mine), size):
+            yield np.stack(list(pool.map(read, mine[start : start + size])))
+
+
+def _cache_path(source: Source, extractor: Extractor, shape: tuple[int, int, int]) -> str:
+    """Keyed by every file's size and time, so that an edited set is never served stale."""
+    if storage.is_remote(source.path):
+        return ""
+    loose = isinstance(source, Files) and not isinstance(source, Zip)
+    digest = hashlib.sha256(repr((extractor.identity, shape, source.fingerprint())).encode())
+    for path in map(source.where, range(len(source))) if loose else [source.path]:
+        stat = os.stat(path)
+        digest.update(repr((path, stat.st_size, stat.st_mtime_ns)).encode())
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return os.path.join(home, "cm", "statistics", f"{digest.hexdigest()[:32]}.npz")

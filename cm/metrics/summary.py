@@ -1,0 +1,130 @@
+"""What the metrics need to know of a set of images, in memory that does not grow with the set."""
+
+import hashlib
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from cm import dist_util, storage
+from cm.data.arrays import Arrays
+from cm.errors import UserError, check_version
+from cm.metrics import distances
+from cm.metrics.features import INCEPTION, Extractor
+
+FORMAT_VERSION = 1
+REFERENCE_ROWS, SAMPLE_ROWS = 10_000, 50_000
+PUBLISHED_COUNT = 50_000
+
+
+@dataclass(frozen=True)
+class Summary:
+    """`mean` and `cov` are of the whole set; `rows` and `probabilities` of a bounded subset.
+
+    `info` has the features' `identity` and the `count`, which another program's file lacks.
+    """
+
+    mean: Tensor
+    cov: Tensor
+    rows: Tensor | None = None
+    probabilities: Tensor | None = None
+    info: dict[str, Any] = field(default_factory=dict)
+
+    def save(self, path: str) -> None:
+        tensors = {"mu": self.mean, "sigma": self.cov, "rows": self.rows}
+        tensors["probabilities"] = self.probabilities
+        arrays: dict[str, Any] = {k: t.numpy() for k, t in tensors.items() if t is not None}
+        info = json.dumps({"format_version": FORMAT_VERSION, **self.info}).encode()
+        with storage.writing(path) as file:
+            np.savez(file, info=np.frombuffer(info, np.uint8), **arrays)
+
+
+def read(arrays: Arrays) -> Summary:
+    """cm's statistics, or OpenAI's or EDM's `mu` and `sigma`."""
+
+    def tensor(name: str) -> Any:
+        return torch.from_numpy(np.array(arrays[name])) if name in arrays.names else None
+
+    info: dict[str, Any] = {}
+    if "info" in arrays.names:
+        info = json.loads(arrays["info"].tobytes())
+        check_version(arrays.path, info.pop("format_version"), FORMAT_VERSION)
+    mean, cov = tensor("mu"), tensor("sigma")
+    if cov is None or mean.ndim != 1 or cov.shape != (len(mean), len(mean)):
+        raise UserError(
+            f"{arrays.path} needs mu of shape [F] and sigma of [F, F]. Compute it again."
+        )
+    if not info and len(mean) == 2048:
+        info = {"identity": INCEPTION}
+    return Summary(mean.double(), cov.double(), tensor("rows"), tensor("probabilities"), info)
+
+
+@torch.no_grad()
+def summarize(
+    batches: Iterable[NDArray[np.uint8]], extractor: Extractor, keep: int
+) -> Summary | None:
+    """Each rank passes its own [B, H, W, C] batches; rank 0 gets the result.
+
+    The subset is the `keep` images with the lowest hashes, so their order does not matter.
+    """
+    device = dist_util.dev()
+    count, total, outer = (
+        0,
+        torch.zeros((), dtype=torch.float64),
+        torch.zeros((), dtype=torch.float64),
+    )
+    kept: list[list[Tensor]] = []
+    for images in batches:
+        rows, logits = extractor.extract(torch.from_numpy(images).to(device).permute(0, 3, 1, 2))
+        rows = rows.flatten(1).float()
+        wide = rows.double()
+        count, total, outer = count + len(rows), total + wide.sum(0), outer + wide.T @ wide
+        digests = b"".join(hashlib.blake2b(i.tobytes(), digest_size=8).digest() for i in images)
+        columns = [torch.from_numpy(np.frombuffer(digests, np.int64).copy()), rows.cpu()]
+        kept.append(columns if logits is None else [*columns, logits.float().softmax(1).cpu()])
+        if sum(len(part[0]) for part in kept) > 1.25 * keep:
+            kept = [_lowest(kept, keep)]
+    parts = dist_util.gather((count, total.cpu(), outer.cpu(), kept))
+    if not parts:
+        return None
+    count, total, outer = (sum(part[i] for part in parts) for i in range(3))  # type: ignore[assignment,misc]
+    if not bool(outer.isfinite().all()):
+        raise UserError(f"{extractor.name} gives features that are not finite. Check its weights.")
+    _, rows, *probabilities = _lowest([chunk for part in parts for chunk in part[3]], keep)
+    cov = (outer - torch.outer(total, total) / count) / (count - 1)
+    info = {"identity": extractor.identity, "count": count}
+    return Summary(total / count, cov, rows, probabilities[0] if probabilities else None, info)
+
+
+def _lowest(chunks: list[list[Tensor]], keep: int) -> list[Tensor]:
+    columns = list(zip(*chunks, strict=True))
+    order = torch.cat(columns[0]).argsort()[:keep]
+    return [torch.cat(column)[order] for column in columns]
+
+
+def frechet(reference: Summary, samples: Summary) -> float:
+    if len(reference.mean) != len(samples.mean):
+        raise UserError(
+            f"The reference has {len(reference.mean)} features and the samples "
+            f"{len(samples.mean)}. Compute both with the same --features."
+        )
+    return distances.frechet(reference.mean, reference.cov, samples.mean, samples.cov)
+
+
+def compare(reference: Summary, samples: Summary) -> dict[str, float | None]:
+    """Every metric that the two allow; the others are None."""
+    result: dict[str, float | None] = {"fd": frechet(reference, samples)}
+    result |= dict.fromkeys(("kid", "precision", "recall", "inception_score"))
+    if reference.rows is not None and samples.rows is not None:
+        real, fake = reference.rows.to(dist_util.dev()), samples.rows.to(dist_util.dev())
+        result["kid"] = distances.kernel_distance(real, fake)
+        if min(len(real), len(fake)) > 3:
+            result["precision"], result["recall"] = distances.precision_recall(real, fake)
+    if samples.probabilities is not None:
+        result["inception_score"] = distances.inception_score(samples.probabilities)
+    return result
