@@ -1,0 +1,43 @@
+"""Train and sample consistency and diffusion image models. docs/python.md shows how.
+
+The names below and `cm.dist_util`'s are the public interface; other modules may change.
+"""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from cm.errors import UserError
+
+if TYPE_CHECKING:
+    from cm.api import edit, load, sample, save_grid, train
+    from cm.data.dataset import Batch
+    from cm.diffusion.model import Model, Prediction
+    from cm.diffusion.options import Spec
+    from cm.objectives.base import Objective
+    from cm.rng import Rng
+
+__version__ = "1.0.0"
+__all__ = [
+    "Batch", "Model", "Objective", "Prediction", "Rng", "Spec", "UserError",
+    "edit", "load", "sample", "save_grid", "train",
+]  # fmt: skip
+
+# Imported on first use, so that --help need not wait for torch.
+_HOMES = {
+    "Batch": "data.dataset",
+    "Model": "diffusion.model",
+    "Prediction": "diffusion.model",
+    "Spec": "diffusion.options",
+    "Objective": "objectives.base",
+    "Rng": "rng",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in __all__:
+            raise AttributeError(f"module 'cm' has no attribute {name!r}")
+        return getattr(importlib.import_module(f"cm.{_HOMES.get(name, 'api')}"), name)
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]

@@ -1,0 +1,3 @@
+from cm.cli.main import main
+
+main()

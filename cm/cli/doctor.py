@@ -1,0 +1,67 @@
+"""The doctor command. Reaching it at all means that the ranks met and a collective worked."""
+
+import os
+import platform
+import socket
+import time
+
+import torch
+
+from cm import __version__, dist_util, log
+from cm.errors import UserError
+from cm.flags import Flags
+from cm.nn import runtime as nn_runtime
+from cm.nn.attention import attend, choose_kernel
+from cm.nn.options import Runtime
+from cm.ranks import devices, launchers
+
+_KERNELS = {
+    "flash": "flash",
+    "fused": "torch's next best after flash",
+    "cpu": "matrix products, and flash above 256 positions",
+    "standard": "matrix products",
+}
+_HEAD = 64
+
+
+def run(flags: Flags) -> None:
+    runtime, device, ranks = flags.build(Runtime), dist_util.dev(), dist_util.world_size()
+    flags.without_effect(["compile", "use_checkpoint", "deterministic"], "on this check")
+    precision = nn_runtime.precision(runtime, device)
+    dtype = nn_runtime.DTYPES[precision]
+    kernel = choose_kernel(runtime.attention, device, dtype, _HEAD)
+    attend(torch.ones(1, 16, 3 * _HEAD, device=device, dtype=dtype), 1, True, kernel).sum().item()
+    launcher = launchers.detect().launcher
+    log.say(
+        f"cm {__version__}, Python {platform.python_version()}, torch {torch.__version__}, launcher {launcher}"
+    )
+    line = (
+        f"rank {dist_util.rank()}: host {socket.gethostname()}, device {devices.describe(device)}, "
+        f"MPI library {dist_util.job.mpi_library}, precision {precision}, attention {_KERNELS[kernel]}"
+    )
+    for text in dist_util.gather(line):
+        log.say(text)
+    if ranks > 1:
+        values, began = torch.ones(2**22, device=device), time.monotonic()
+        with dist_util.deadline("A sum of 16 MB over the ranks"):
+            right = bool((dist_util.total(values) == ranks).all())
+        if not right:
+            raise UserError("A sum over the ranks came out wrong. Try NCCL_P2P_DISABLE=1.")
+        log.say(
+            f"collective: ok, 16 MB summed over {ranks} ranks in {time.monotonic() - began:.3f} s"
+        )
+    for advice in _advice(device, launcher) or ["nothing to change"]:
+        log.say(f"advice: {advice}")
+
+
+def _advice(device: torch.device, launcher: str) -> list[str]:
+    found = []
+    if device.type == "cpu" and torch.version.cuda is None:
+        found.append("this torch has no CUDA; for a GPU, install a CUDA build of it.")
+    elif device.type == "cpu":
+        found.append("no GPU is usable; check nvidia-smi and CUDA_VISIBLE_DEVICES.")
+    if launcher == "Open MPI" and len(devices.cores()) == 1 < (os.cpu_count() or 1):
+        found.append("each rank is pinned to one core; give mpiexec --bind-to none.")
+    if launcher == "none" and int(os.environ.get("SLURM_NTASKS", 1)) > 1:
+        found.append("this allocation has several tasks, but only one runs; start it with srun.")
+    return found

@@ -1,0 +1,91 @@
+"""A command's arguments as Flags."""
+
+import argparse
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from cm import config, log
+from cm.cli.commands import Command
+from cm.errors import UserError
+from cm.flags import Flag, Flags, did_you_mean, flags_of, spell
+
+_EPILOG = "Where a run prints another value, a checkpoint, preset, method or the data chose it."
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message[0].upper()}{message[1:]}. See --help.")
+
+    def print_help(self, file: Any = None) -> None:
+        log.say(self.format_help())
+
+
+def _help(item: Flag) -> str:
+    text = f"accepted, without effect: {item.help}" if item.inert else item.help
+    if item.choices:
+        text += f" [{', '.join(filter(None, item.choices))}]"
+    if item.default not in (None, "", ()) and not item.inert:
+        text += f" (default: {spell(item.default)})"
+    return text.replace("%", "%%")
+
+
+def _build(name: str, command: Command) -> _Parser:
+    usage = " ".join([name, *map(str.upper, command.positionals), "[--flag value ...]"])
+    parser = _Parser(name, usage, command.summary, _EPILOG, argument_default=argparse.SUPPRESS)
+    parser.add_argument(
+        "--config", metavar="FILE", help="flags as JSON or TOML; the command line wins"
+    )
+    for group in command.groups:
+        section = parser.add_argument_group(group.__doc__)
+        for item in flags_of(group).values():
+            # OpenAI's booleans take a value; alone, ours mean True.
+            bare: dict[str, Any] = {"nargs": "?", "const": "True"} if item.kind is bool else {}
+            names = (f"--{alias}" for alias in (item.name, *item.aliases))
+            metavar = item.kind.__name__.upper().replace("TUPLE", "LIST")
+            section.add_argument(*names, metavar=metavar, help=_help(item), **bare)
+            for theirs in (old for old, new in command.renames.items() if new == item.name):
+                section.add_argument(
+                    f"--{theirs}", metavar=metavar, help=f"the same as --{item.name}", **bare
+                )
+    return parser
+
+
+def parse(name: str, command: Command, arguments: Sequence[str]) -> Flags:
+    namespace, rest = _build(name, command).parse_known_args(arguments)
+    typed = vars(namespace)
+    if unknown := [word.partition("=")[0] for word in rest if word.startswith("-")]:
+        known = flags_of(*command.groups)
+        names = [
+            *known,
+            *command.renames,
+            "config",
+            *(a for f in known.values() for a in f.aliases),
+        ]
+        hint = did_you_mean(unknown[0].lstrip("-"), names, "--")
+        raise UserError(f"{name} has no flag {unknown[0]}.{hint} See --help.")
+    open_places = [place for place in command.positionals if place not in typed]
+    if len(rest) > len(open_places):
+        raise UserError(
+            f"{rest[len(open_places)]!r} belongs to no flag. Write --name value; see --help."
+        )
+    typed |= dict(zip(open_places, rest, strict=False))
+    given: dict[str, Any] = {}
+    if "config" in typed:
+        path = typed.pop("config")
+        values = _renamed(config.read(path), command)
+        try:
+            given = Flags(command.groups, values).given
+        except UserError as error:
+            raise UserError(f"In {path}: {error}") from error
+    flags = Flags(command.groups, given | _renamed(typed, command))
+    flags.notice_inert()
+    return flags
+
+
+def _renamed(values: dict[str, Any], command: Command) -> dict[str, Any]:
+    for theirs, ours in command.renames.items():
+        if theirs in values and ours in values:
+            log.notice(f"--{theirs} has no effect beside --{ours}.")
+        if theirs in values:
+            values.setdefault(ours, values.pop(theirs))
+    return values

@@ -1,0 +1,1 @@
+"""The one trainer: from flags to a job, and from a job to checkpoints."""

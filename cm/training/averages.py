@@ -1,0 +1,141 @@
+"""Moving averages of the weights: on the device or the host, whole or split over the ranks."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+
+from cm import dist_util
+from cm.checkpoints import power_ema
+from cm.checkpoints.weights import IMMATURE, on_host
+from cm.errors import UserError
+
+
+def canonical(rate: str) -> str:
+    """As it appears in file names."""
+    power = rate.startswith(power_ema.PREFIX)
+    try:
+        value = float(rate.removeprefix(power_ema.PREFIX))
+    except ValueError:
+        value = math.nan
+    if not (0.001 <= value <= power_ema.WIDEST if power else 0 <= value < 1):
+        raise UserError(
+            f"--ema_rate takes rates from 0 to below 1, or power0.001 to power{power_ema.WIDEST}, "
+            f"not {rate!r}."
+        )
+    return f"{power_ema.PREFIX * power}{value}"
+
+
+def decay(rate: str, count: int) -> float:
+    """The old average's share in update number `count`."""
+    if not rate.startswith(power_ema.PREFIX):
+        return float(rate)
+    return float(
+        (1 - 1 / count) ** (power_ema.exponent(float(rate.removeprefix(power_ema.PREFIX))) + 1)
+    )
+
+
+class Averages:
+    """`start_shares` say how much of each average is still the weights that its stage began with."""
+
+    def __init__(self, net: nn.Module, rates: Sequence[str], host: bool, sharded: bool) -> None:
+        self._all = dict(net.named_parameters())
+        self._owners = _owners(self._all, dist_util.world_size()) if sharded else {}
+        me = dist_util.rank()
+        self._params: dict[str, Tensor] = {
+            n: p for n, p in self._all.items() if self._owners.get(n, me) == me
+        }
+        self._host = host and next(net.parameters()).is_cuda
+        self._copies = {
+            rate: [
+                p.detach().to("cpu" if self._host else p.device, copy=True)
+                for p in self._params.values()
+            ]
+            for rate in rates
+        }
+        self.start_shares = dict.fromkeys(rates, 1.0)
+        self._pending: Future[None] | None = None
+        if self._host:
+            self._inbox = [
+                torch.empty_like(p, device="cpu", pin_memory=True) for p in self._params.values()
+            ]
+            self._thread = ThreadPoolExecutor(1, "cm-average")
+
+    @torch.no_grad()
+    def update(self, count: int) -> None:
+        decays = {rate: decay(rate, count) for rate in self._copies}
+        self.start_shares = {
+            rate: share * decays[rate] for rate, share in self.start_shares.items()
+        }
+        params = list(self._params.values())
+        if not params or not decays:
+            return
+        if not self._host:
+            self._blend(params, decays)
+            return
+        self._wait()  # the host blends one step's weights while the GPU computes the next
+        for staged, param in zip(self._inbox, params, strict=True):
+            staged.copy_(param, non_blocking=True)
+        arrived = torch.cuda.current_stream().record_event()
+
+        def blend() -> None:
+            arrived.synchronize()
+            self._blend(self._inbox, decays)
+
+        self._pending = self._thread.submit(blend)
+
+    def _blend(self, params: list[Tensor], decays: Mapping[str, float]) -> None:
+        for rate, copies in self._copies.items():
+            torch._foreach_lerp_(copies, params, 1 - decays[rate])
+
+    def _wait(self) -> None:
+        if self._pending is not None:
+            self._pending.result()
+
+    def load(self, rate: str, tensors: Mapping[str, Tensor], start_share: float) -> None:
+        self.start_shares[rate] = start_share
+        for name, copy in zip(self._params, self._copies[rate], strict=True):
+            copy.copy_(tensors[name])
+
+    def gathered(self) -> dict[str, dict[str, Tensor]]:
+        """Host copies by rate, on rank 0. All ranks must call."""
+        self._wait()
+        if not self._owners and dist_util.rank():
+            return {}
+        mine = {
+            rate: on_host(dict(zip(self._params, c, strict=True)))
+            for rate, c in self._copies.items()
+        }
+        parts = dist_util.gather(mine) if self._owners else [mine]
+        return {rate: {n: t for part in parts for n, t in part[rate].items()} for rate in mine}
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        """The network has its first mature average inside, if there is one. All ranks must enter."""
+        mature = [rate for rate, share in self.start_shares.items() if share <= IMMATURE]
+        if not mature:
+            yield
+            return
+        self._wait()
+        backup = on_host(self._all)
+        try:
+            for param, copy in zip(self._params.values(), self._copies[mature[0]], strict=True):
+                param.detach().copy_(copy)
+            for name, owner in self._owners.items():
+                dist_util.sync_params([self._all[name]], owner)
+            yield
+        finally:
+            for name, param in self._all.items():
+                param.detach().copy_(backup[name])
+
+
+def _owners(params: Mapping[str, Tensor], ranks: int) -> dict[str, int]:
+    """The largest first, each to the rank that holds least."""
+    loads, owners = [0] * ranks, {}
+    for name in sorted(params, key=lambda name: -params[name].numel()):
+        owners[name] = loads.index(min(loads))
+        loads[owners[name]] += params[name].numel()
+    return owners

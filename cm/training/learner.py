@@ -1,0 +1,148 @@
+"""One stage's objective, optimiser and averages, and the update that moves them.
+
+Nothing here reads a value from the device, so the host runs ahead of a GPU.
+"""
+
+import math
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from cm import dist_util, rng
+from cm.data.dataset import Batch
+from cm.errors import UserError
+from cm.nn.runtime import precision
+from cm.objectives.base import Objective, Stage
+from cm.training.averages import Averages
+from cm.training.job import Job
+from cm.training.meter import Meter
+from cm.training.optimizer import Optimizer, inner_matrices
+from cm.training.options import Optimization
+
+
+def learning_rate(options: Optimization, stage: Stage, step: int) -> float:
+    """For the update after `step` others in this stage."""
+    factor = min(1, (step + 1) / max(options.lr_warmup_steps, 1))
+    if options.lr_decay:
+        factor *= min(1, (stage.steps - step) / (options.lr_decay * stage.steps))
+    if options.lr_anneal_steps:
+        factor *= max(0, 1 - step / (options.lr_anneal_steps * stage.anneal_scale))
+    return options.lr * stage.lr_scale * factor
+
+
+class Learner:
+    """`skipped` counts the non-finite updates in a row, and `log_scale` is fp16's; both on the device."""
+
+    def __init__(self, job: Job, stage: Stage, objective: Objective, microbatch: int) -> None:
+        self.job, self.stage, self.objective, self.microbatch = job, stage, objective, microbatch
+        self.device, options = objective.model.device, job.optimization
+        self.params = {n: p for n, p in objective.named_parameters() if p.requires_grad}
+        ranks, compute = dist_util.world_size(), precision(job.runtime, self.device)
+        self.sharded = options.shard_state and ranks > 1
+        self._wrapped: nn.Module = objective
+        if ranks > 1:
+            dist_util.sync_params(self.params.values())
+            # broadcast_buffers' successor is missing from the older torches that cm runs on.
+            with warnings.catch_warnings(action="ignore", category=FutureWarning):
+                self._wrapped = DistributedDataParallel(
+                    objective,
+                    broadcast_buffers=False,
+                    init_sync=False,
+                    gradient_as_bucket_view=True,
+                )
+        self._unsettled = ranks > 2
+        settings: dict[str, Any] = {"lr": options.lr, "weight_decay": options.weight_decay}
+        settings |= {"beta2": options.adam_beta2, "kind": options.optimizer}
+        self._stepper: Any
+        if self.sharded:
+            with warnings.catch_warnings(action="ignore"):
+                from torch.distributed.optim import ZeroRedundancyOptimizer
+            self._stepper = ZeroRedundancyOptimizer(
+                list(self.params.values()), Optimizer, **settings
+            )
+        else:
+            self._stepper = Optimizer(self.params.values(), **settings)
+        self.optimizer: Optimizer = getattr(self._stepper, "optim", self._stepper)
+        if options.optimizer == "muon":
+            self.optimizer.matrices = set(inner_matrices(objective.model.net))
+            self.optimizer.matrix_dtype = torch.bfloat16 if compute == "bf16" else torch.float32
+        self.averages = Averages(
+            objective.model.net, options.ema_rate, options.low_memory, self.sharded
+        )
+        self.skipped = torch.zeros((), device=self.device)
+        # A mean over n values gives each a gradient of about 1/n, which fp16 must not flush to 0.
+        values = job.batch(stage) * math.prod(job.spec.shape)
+        self.scaled = compute == "fp16"
+        self.log_scale = torch.full((), min(16.0, math.log2(values) - 3), device=self.device)
+
+    def update(self, batch: Batch, positions: range, first: int, step: int, meter: Meter) -> None:
+        """One update from this rank's `positions` of the global batch that starts at `first`."""
+        observed = {
+            n: torch.zeros(self.job.batch(self.stage), device=self.device)
+            for n in self.objective.observes
+        }
+        if self._unsettled:
+            # DDP reorders its buckets after one pass, and with three ranks a sum depends on that
+            # order. A pass that is thrown away makes a resumed run round like an unbroken one.
+            self._unsettled = False
+            list(self._backward(batch, positions, step))
+        for ids, terms in self._backward(batch, positions, step):
+            meter.add(terms)
+            for name, values in observed.items():
+                values[ids.start - first : ids.stop - first] = terms[name].detach()
+        grads = [p.grad for p in self.params.values() if p.grad is not None]
+        if self.scaled:
+            torch._foreach_mul_(grads, 2**-self.log_scale)
+        norm = nn.utils.get_total_norm(grads)
+        bad = (~norm.isfinite()).float()
+        self._stepper.param_groups[0]["lr"] = learning_rate(self.job.optimization, self.stage, step)
+        self.optimizer.found_inf, self.optimizer.count = bad, step + 1
+        self._stepper.step()
+        self.skipped = (self.skipped + 1) * bad
+        if self.scaled:
+            self.log_scale += (1 - bad) * self.job.optimization.fp16_scale_growth - bad
+        meter.add_norm(norm)
+        self.averages.update(step + 1)
+        self.objective.after_step(
+            step, {n: dist_util.total(values) for n, values in observed.items()}
+        )
+
+    def _backward(
+        self, batch: Batch, positions: range, step: int
+    ) -> Iterator[tuple[range, Mapping[str, Tensor]]]:
+        """Gradients of the global batch's mean loss. A rank without samples adds zeros."""
+        self._stepper.zero_grad(set_to_none=self._wrapped is self.objective)  # else bucket views
+        scale: Any = dist_util.world_size() / self.job.batch(self.stage) if positions else 0.0
+        scale = scale * 2**self.log_scale if self.scaled else scale
+        for start in range(0, len(batch.x), self.microbatch):
+            part = batch.rows(start, start + self.microbatch)
+            ids = range(positions.start + start, positions.start + start + len(part.x))
+            self._seed_dropout(ids.start)
+            early = start + self.microbatch < len(batch.x)
+            wrapped = self._wrapped
+            with (
+                wrapped.no_sync()
+                if early and isinstance(wrapped, DistributedDataParallel)
+                else nullcontext()
+            ):
+                terms = wrapped(part, rng.Rng(self.job.run.seed, ids, self.device), step)
+                loss = terms.get("loss") if isinstance(terms, dict) else None
+                if loss is None or loss.shape != (len(ids),):
+                    raise UserError(
+                        'An objective must return {"loss": a tensor with one value for each sample}.'
+                    )
+                ((loss if part.weight is None else loss * part.weight).sum() * scale).backward()
+            if positions:
+                yield ids, terms
+
+    def _seed_dropout(self, position: int) -> None:
+        on_gpu = self.device.type == "cuda"
+        generator = (
+            torch.cuda.default_generators[self.device.index] if on_gpu else torch.default_generator
+        )
+        generator.manual_seed(rng.derive(self.job.run.seed, f"dropout {position}"))

@@ -1,0 +1,160 @@
+"""Counts a step's memory and FLOPs by running it on tensors that have shapes but no data."""
+
+import os
+import weakref
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from torch.utils.flop_counter import FlopCounterMode
+
+from cm import dist_util, log
+from cm.data.dataset import Batch
+from cm.diffusion.model import Model
+from cm.diffusion.options import Spec
+from cm.objectives.base import Stage
+from cm.rng import Rng
+from cm.training import assembly
+from cm.training.job import Job
+from cm.training.optimizer import inner_matrices
+
+_USABLE = 0.8  # the rest is for the allocator's gaps, the libraries' workspaces and the context
+_META = torch.device("meta")
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """Bytes on one rank's device, and the FLOPs of one image."""
+
+    parameters: int
+    weights: int
+    gradients: int
+    optimizer: int
+    averages: int
+    activations: int
+    flops: int
+
+    @property
+    def peak(self) -> int:
+        return self.weights + self.gradients + self.optimizer + self.averages + self.activations
+
+
+class _Watermark(TorchDispatchMode):
+    """The most bytes that were alive at once, of the storages made inside."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.live = self.peak = 0
+        self._known: weakref.WeakSet[Any] = weakref.WeakSet()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self._known.update(
+            t.untyped_storage() for t in tree_leaves((args, kwargs)) if isinstance(t, Tensor)
+        )
+        result = func(*args, **kwargs or {})
+        for tensor in tree_leaves(result):
+            if isinstance(tensor, Tensor) and (data := tensor.untyped_storage()) not in self._known:
+                self._known.add(data)
+                self._change(data.nbytes())
+                weakref.finalize(data, self._change, -data.nbytes())
+        return result
+
+    def _change(self, size: int) -> None:
+        self.live += size
+        self.peak = max(self.peak, self.live)
+
+
+def estimate(job: Job, stage: Stage, microbatch: int, ranks: int) -> Estimate:
+    def ghost(spec: Spec) -> Model:
+        with _META:
+            return Model(spec, job.task.network)
+
+    device, options, spec = dist_util.dev(), job.optimization, job.spec
+    helpers = {role: ghost(found.spec).requires_grad_(False) for role, found in job.helpers.items()}
+    objective = assembly.objective(job, stage, ghost(spec), helpers, device)
+    params = [p for p in objective.parameters() if p.requires_grad]
+    # Gradients outlive a pass when they accumulate or are bucket views; else they are in the trace.
+    lasting = ranks > 1 or microbatch < job.batch(stage)
+    for param in params if lasting else ():
+        param.grad = torch.empty_like(param)
+    batch = Batch(
+        torch.empty(microbatch, *spec.shape, device=_META),
+        torch.empty(microbatch, dtype=torch.long, device=_META) if spec.num_classes else None,
+        torch.empty(microbatch, spec.cond_channels, *spec.image_size, device=_META)
+        if spec.cond_channels
+        else None,
+    )
+    with FlopCounterMode(display=False) as counter, _Watermark() as watermark:
+        objective(batch, Rng(0, range(microbatch), _META), 0)["loss"].sum().backward()
+    size, shards = _bytes(params), ranks if options.shard_state else 1
+    single = _bytes(inner_matrices(objective.model.net)) if options.optimizer == "muon" else 0
+    offloaded = options.low_memory and device.type == "cuda"
+    return Estimate(
+        parameters=sum(p.numel() for p in objective.model.parameters()),
+        weights=_bytes([*objective.parameters(), *objective.buffers()]),
+        gradients=size,
+        optimizer=(2 * size - single) // shards,
+        averages=0 if offloaded else len(options.ema_rate) * size // shards,
+        activations=watermark.peak - (0 if lasting else size),
+        flops=counter.get_total_flops() // microbatch,
+    )
+
+
+def _bytes(tensors: list[Tensor] | list[nn.Parameter]) -> int:
+    return sum(tensor.nbytes for tensor in tensors)
+
+
+@cache
+def capacity() -> int:
+    """Bytes that a rank may plan with. It is the total unless others hold much, so that it repeats."""
+    device = dist_util.dev()
+    if device.type == "cuda":
+        free, total = torch.cuda.mem_get_info(device)
+        free += torch.cuda.memory_reserved(device)
+        return int(_USABLE * (total if free > 0.85 * total else free))
+    total = (
+        os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+        if hasattr(os, "sysconf")
+        else 2**33
+    )
+    with suppress(OSError, ValueError), open("/sys/fs/cgroup/memory.max") as limit:
+        total = min(total, int(limit.read()))
+    return int(total / 2 / dist_util.job.ranks_here)
+
+
+def microbatch(job: Job, stage: Stage, ranks: int) -> int:
+    """Resolve --microbatch. All ranks must call."""
+    most = -(-job.batch(stage) // ranks)
+    if job.run.microbatch != "auto":
+        wanted = int(job.run.microbatch)
+        return most if wanted < 0 else min(most, max(1, wanted // stage.passes))
+    room = min(dist_util.all_gather(capacity()))
+    fits, fails = 1, most + 1
+    trial = most
+    while fails - fits > 1:
+        found = estimate(job, stage, trial, ranks)
+        fits, fails = (trial, fails) if found.peak <= room else (fits, trial)
+        # Activations grow about in proportion, so this guess ends the search in a few passes.
+        guess = trial * (room - found.peak + found.activations) // max(found.activations, 1)
+        trial = min(max(guess, fits + 1), fails - 1)
+    return fits
+
+
+def dry_run(job: Job) -> None:
+    ranks = job.run.dry_run_ranks or dist_util.world_size()
+    for stage in job.stages:
+        size = microbatch(job, stage, ranks)
+        found = estimate(job, stage, size, ranks)
+        parts = ("weights", "gradients", "optimizer", "averages", "activations")
+        log.say(f"stage {stage.name}: {assembly.batch_line(job.batch(stage), ranks, size)}")
+        log.say(f"  parameters: {found.parameters:,}")
+        log.say(f"  FLOPs a step: {found.flops * job.batch(stage):.3e} over all ranks")
+        log.say(
+            f"  expected peak memory: {found.peak / 1e9:.3f} GB on each rank's {dist_util.dev().type}"
+        )
+        log.say("    " + ", ".join(f"{part} {getattr(found, part) / 1e9:.3f}" for part in parts))

@@ -1,0 +1,191 @@
+"""Looks at the model during training: previews, evaluation, and a validation batch."""
+
+import json
+import math
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, nullcontext, suppress
+
+import numpy as np
+import torch
+
+from cm import dist_util, log, storage
+from cm.checkpoints import weights
+from cm.checkpoints.weights import Weights, on_host
+from cm.data.decode import Unreadable
+from cm.data.loader import Loader, share
+from cm.data.sources import DEMO
+from cm.diffusion import plans
+from cm.diffusion.guidance import Guided
+from cm.diffusion.options import Solver
+from cm.errors import UserError, check_version
+from cm.generation import outputs
+from cm.generation.draw import draw
+from cm.generation.rounds import default_batch, in_rounds
+from cm.generation.scoring import Scorer
+from cm.metrics.options import Features
+from cm.metrics.sets import ImageSet
+from cm.rng import Rng
+from cm.training.job import Job
+from cm.training.learner import Learner
+from cm.training.meter import Meter
+from cm.training.runlog import RunLog
+
+FORMAT_VERSION = 1
+_SEED = 0
+_PREVIEW_STEPS = 12
+
+
+class Monitors:
+    """All ranks must construct and call it. Results are for rank 0's log."""
+
+    def __init__(self, job: Job) -> None:
+        self._job, self._scorer = job, None
+        self._batch = default_batch(job.spec, dist_util.dev())
+        if job.reporting.eval_interval > 0 and not job.spec.pool:
+            if job.spec.cond_channels:
+                raise UserError("--eval_interval scores image generators only. Drop it.")
+            path = job.reporting.eval_reference or job.flags["data_dir"] or DEMO * job.task.has_demo
+            if not path:
+                raise UserError("--eval_interval needs real images. Give them as --eval_reference.")
+            self._scorer = Scorer(
+                ImageSet(path, "--eval_reference"), job.flags.build(Features), job.spec, self._batch
+            )
+
+    def after(self, learner: Learner, step: int, last: bool, run_log: RunLog) -> dict[str, float]:
+        """Whatever is due at `step`; `last` is true at the end of a stage."""
+        reporting, found = self._job.reporting, {}
+
+        def due(interval: int) -> bool:
+            return interval > 0 and (last or step % interval == 0)
+
+        if due(reporting.preview_interval) and not self._job.spec.pool:
+            with (
+                _sampling(learner) as guided,
+                suppress(Unreadable, outputs.NotFinite),
+            ):  # training reports both
+                found |= self._preview(guided, step, run_log)
+        if due(reporting.eval_interval) and self._job.validation is not None:
+            found |= self._validate(learner, step)
+        if due(reporting.eval_interval) and self._scorer is not None:
+            with _sampling(learner) as guided:
+                plan = plans.plan(guided.model.spec, Solver())
+                found["fd"] = self._scorer(guided, plan, _SEED, reporting.eval_samples)
+                if dist_util.rank() == 0:
+                    self._keep_if_best(learner, step, found["fd"])
+        return found
+
+    def _preview(self, guided: Guided, step: int, run_log: RunLog) -> dict[str, float]:
+        spec, job = guided.model.spec, self._job
+        columns = min(len(spec.labels), 10) if len(spec.labels) > 4 else 8
+        pixels = math.prod(spec.image_size)
+        columns, rows = (columns, 4 if pixels <= 32 * 32 else 2) if pixels <= 128 * 128 else (4, 1)
+        count = columns * (1 if spec.cond_channels else rows)
+        plan = plans.plan(spec, Solver(steps=_PREVIEW_STEPS if spec.kind == "diffusion" else None))
+        # The last classes come last, so that a subject, which is added at the end, is among them.
+        labels = (
+            (np.arange(count) % columns - columns) % len(spec.labels) if spec.num_classes else None
+        )
+        given = None
+        if spec.cond_channels:
+            with closing(
+                Loader(job.dataset, _SEED, torch.device("cpu"), skip_unreadable=True)
+            ) as loader:
+                given = loader.get(range(count))
+            labels = None if given.y is None else given.y.numpy()
+
+        def work(ids: range) -> torch.Tensor:
+            image = given.rows(ids.start, ids.stop).image if given else None
+            return draw(
+                guided,
+                plan,
+                _SEED,
+                ids,
+                None if labels is None else labels[ids.start : ids.stop],
+                image,
+            ).cpu()
+
+        parts = list(in_rounds(count, self._batch, work))
+        if not parts:
+            return {}
+        shown = samples = torch.cat(parts)
+        if given is not None and given.image is not None:
+            shown = torch.cat(
+                [
+                    _viewable(x, spec.image_size, bool(spec.mask_values) and x is not given.image)
+                    for x in (given.image, samples, given.x)
+                ]
+            )
+        path = storage.join(job.out_dir, "previews", f"{step:06d}.png")
+        outputs.write_grid(path, outputs.to_bytes(shown), columns)
+        run_log.picture(path, step)
+        means = samples.mean((0, 2, 3)).tolist()
+        ours, data = (
+            ", ".join(f"{mean:.2f}" for mean in found) for found in (means, job.data_means)
+        )
+        log.say(f"preview {path}: channel means {ours}; the data's {data}")
+        return {f"preview_mean_{channel}": mean for channel, mean in enumerate(means)}
+
+    @torch.no_grad()
+    def _validate(self, learner: Learner, step: int) -> dict[str, float]:
+        job, meter = self._job, Meter()
+        assert job.validation is not None
+        size = job.run.global_batch_size
+        mine = share(size, dist_util.rank(), dist_util.world_size())
+        first = step // job.reporting.eval_interval * size
+        loader = Loader(
+            job.validation, _SEED, learner.device, skip_unreadable=job.flags["skip_unreadable"]
+        )
+        with closing(loader), _evaluating(learner):
+            for start in range(first + mine.start, first + mine.stop, learner.microbatch):
+                ids = range(start, min(start + learner.microbatch, first + mine.stop))
+                terms = learner.objective(loader.get(ids), Rng(_SEED, ids, learner.device), step)
+                meter.add({name.removeprefix("train_"): values for name, values in terms.items()})
+        return meter.means("val_")
+
+    def _keep_if_best(self, learner: Learner, step: int, fd: float) -> None:
+        """Stages are not compared: a teacher's many steps would beat its student's one."""
+        path, model = storage.join(self._job.out_dir, "best.json"), learner.objective.model
+        setting = {"stage": learner.stage.name, "features": self._job.flags["features"]}
+        setting["samples"] = self._job.reporting.eval_samples
+        best = json.loads(storage.read(path)) if storage.exists(path) else {}
+        check_version(path, best.get("format_version", 1), FORMAT_VERSION)
+        better = not setting.items() <= best.items() or fd < best["fd"]
+        if better:
+            found = Weights(
+                model.spec, on_host(model.net.state_dict()), notes={"step": step, "fd": fd}
+            )
+            weights.save(found.packed(), storage.join(self._job.out_dir, "best.pt"))
+            record = {"format_version": FORMAT_VERSION, "step": step, "fd": fd, **setting}
+            storage.write(path, json.dumps(record, indent=2).encode())
+        log.say(
+            f"step {step}: fd {fd:.4g}" + (", the best so far; kept as best.pt" if better else "")
+        )
+
+
+def _viewable(x: torch.Tensor, size: tuple[int, int], is_mask: bool) -> torch.Tensor:
+    """As RGB at `size`."""
+    if is_mask and x.shape[1] > 1:
+        x = x.argmax(1, keepdim=True) * (2 / (x.shape[1] - 1)) - 1
+    return torch.nn.functional.interpolate(
+        x if x.shape[1] == 3 else x[:, :1].expand(-1, 3, -1, -1), tuple(size)
+    )
+
+
+@contextmanager
+def _evaluating(learner: Learner) -> Iterator[None]:
+    learner.objective.eval()
+    try:  # other batch sizes would each be compiled anew
+        with (
+            torch.compiler.set_stance("force_eager")
+            if learner.job.runtime.compile
+            else nullcontext()
+        ):
+            yield
+    finally:
+        learner.objective.train()
+
+
+@contextmanager
+def _sampling(learner: Learner) -> Iterator[Guided]:
+    with _evaluating(learner), learner.averages.applied(), torch.no_grad():
+        yield Guided(learner.objective.model)

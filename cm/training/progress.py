@@ -1,0 +1,48 @@
+"""Rows for the log, and a plain line of progress that survives any launcher's pipes."""
+
+import time
+from typing import Any
+
+import torch
+
+from cm import dist_util, log
+from cm.training.job import FOREVER, Job
+from cm.training.learner import Learner, learning_rate
+from cm.training.meter import Meter
+
+_LINE_SECONDS = 5
+
+
+class Progress:
+    def __init__(self, job: Job, step: int, seen: int) -> None:
+        self.meter, self._job = Meter(), job
+        self._began = self._row = self._line = (time.monotonic(), step, seen)
+        self._spoken = False
+
+    def row(self, learner: Learner, start: int, step: int, seen: int) -> dict[str, Any]:
+        """All ranks must call. Only rank 0's row has the terms."""
+        means, now = self.meter.means(), time.monotonic()
+        row: dict[str, Any] = {"step": step, "samples": seen, "stage": learner.stage.name, **means}
+        row["param_norm"] = float(torch.nn.utils.get_total_norm(list(learner.params.values())))
+        row["lr"] = learning_rate(self._job.optimization, learner.stage, step - start - 1)
+        row["images_per_s"] = (seen - self._row[2]) / (now - self._row[0])
+        if learner.scaled:
+            row["lg_loss_scale"] = float(learner.log_scale)
+        self._row = now, step, seen
+        elapsed, total = now - self._line[0], self._job.total
+        if elapsed > _LINE_SECONDS or step == total or not self._spoken:
+            left = log.duration((total - step) * elapsed / (step - self._line[1]))
+            of, eta = (f"/{total}", f", {left} left") if total < FOREVER else ("", "")
+            loss = f"loss {means['loss']:.4g}, " if "loss" in means else ""
+            rate = (seen - self._line[2]) / elapsed
+            log.say(f"step {step}{of} ({learner.stage.name}): {loss}{rate:.1f} images/s{eta}")
+            self._line, self._spoken = self._row, True
+        return row
+
+    def summary(self, seen: int) -> str:
+        text = (
+            f"{seen - self._began[2]} images in {log.duration(time.monotonic() - self._began[0])}"
+        )
+        if (device := dist_util.dev()).type == "cuda":
+            text += f", peak memory {torch.cuda.max_memory_allocated(device) / 1e9:.3f} GB"
+        return text

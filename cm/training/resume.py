@@ -1,0 +1,170 @@
+"""Finds the run's folder, and the checkpoint to continue from."""
+
+import os
+import re
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from cm import dist_util, log, storage
+from cm.checkpoints import hints, loading, openai, store, weights
+from cm.checkpoints.weights import Weights
+from cm.errors import UserError
+from cm.flags import Flags
+
+
+@dataclass(frozen=True)
+class Saved:
+    """A whole checkpoint on the host. Of OpenAI's files, `record` and `state` are empty."""
+
+    folder: str
+    step: int
+    model: Weights
+    helpers: Mapping[str, Weights]
+    averages: Mapping[str, Mapping[str, Tensor]]
+    optimizer: Mapping[str, Mapping[str, Tensor]]
+    record: Mapping[str, Any] = field(default_factory=dict)
+    state: Mapping[str, Tensor] = field(default_factory=dict)
+
+
+def choose_folder(flags: Flags, name: str) -> tuple[str, bool]:
+    """The run's folder, and whether its name is a new one of our choosing."""
+    if given := flags["out_dir"] or os.environ.get("OPENAI_LOGDIR"):
+        return storage.absolute(given), False
+    if source := flags["resume_checkpoint"]:
+        folder, step = _named(source)
+        saved = store.steps(folder)
+        if saved and step in (None, saved[-1]):
+            return folder, False
+    return storage.absolute(f"{store.RUNS}/{time.strftime('%Y-%m-%d-%H%M%S')}-{name}"), True
+
+
+def find(flags: Flags, out_dir: str | None, fallback: Mapping[str, Any]) -> Saved | None:
+    """The folder's own newest checkpoint comes first, so that a repeated command goes on."""
+    source, stated = flags["resume_checkpoint"], hints.parsed(flags.given)
+    folder, step = _named(source) if source else (None, None)
+    own = _newest(out_dir, stated, fallback) if out_dir else None
+    if own is None and folder is not None:
+        found = (
+            _newest(folder, stated, fallback)
+            if step is None
+            else _at(source, folder, step, stated, fallback)
+        )
+        if found is None:
+            raise UserError(f"--resume_checkpoint {folder} holds no checkpoint. Check the path.")
+        return found
+    if own and folder is not None and (folder, step) not in ((out_dir, None), (out_dir, own.step)):
+        if own.record.get("origin") != storage.absolute(source):
+            raise UserError(
+                f"{out_dir} holds a run at step {own.step}, which continuing from {source} would "
+                "overwrite. Give another --out_dir, or leave --resume_checkpoint out."
+            )
+        log.notice(
+            f"this run has gone on from {source} already, and continues from its own newest."
+        )
+    return own
+
+
+def _named(source: str) -> tuple[str, int | None]:
+    path = storage.absolute(source)
+    if storage.isdir(path):
+        return path, None
+    if not storage.exists(path):
+        raise UserError(f"--resume_checkpoint {path} does not exist. Check the path.")
+    folder, name = storage.split(path)
+    if parsed := store.parse(name):
+        return folder, parsed[1]
+    digits = re.fullmatch(r".*model(\d+)\..*", name)
+    return folder, int(digits[1]) if digits else 0
+
+
+def _newest(folder: str, stated: hints.Hints, fallback: Mapping[str, Any]) -> Saved | None:
+    if found := store.newest(folder, _whole):
+        return found
+    for step, roles in reversed(store.roles_by_step(folder).items()):
+        path = storage.join(folder, store.file_name("model", step))
+        # One of ours without its state file is a first save that was cut short.
+        if "model" in roles and weights.description(dist_util.read_tensors(path), path) is None:
+            return _openai(path, folder, step, stated, fallback)
+    return None
+
+
+def _at(
+    source: str, folder: str, step: int, stated: hints.Hints, fallback: Mapping[str, Any]
+) -> Saved:
+    if step in store.steps(folder):
+        try:
+            return _whole(store.read(folder, step))
+        except UserError as error:
+            raise UserError(
+                f"{error} Or name the run's folder, to take its newest whole checkpoint."
+            ) from error
+    sibling = storage.join(folder, store.file_name("model", step))
+    use_sibling = store.parse(os.path.basename(source)) and storage.exists(sibling)
+    return _openai(
+        sibling if use_sibling else storage.absolute(source), folder, step, stated, fallback
+    )
+
+
+def _whole(checkpoint: store.Checkpoint) -> Saved:
+    roles = checkpoint.record["roles"]
+    path = checkpoint.path("opt")
+    optimizer = dist_util.read_tensors(path)
+    if weights.description(optimizer, path) is None:
+        raise UserError(f"{path} was not written by this run.")
+    names = optimizer["param_groups"][0]["param_names"]
+    return Saved(
+        checkpoint.folder,
+        checkpoint.step,
+        checkpoint.weights("model"),
+        {
+            role.removesuffix("_model"): checkpoint.weights(role)
+            for role in roles
+            if role.endswith("_model")
+        },
+        {
+            rate: checkpoint.weights(store.average_role(rate)).tensors
+            for rate in checkpoint.record["start_shares"]
+        },
+        {names[index]: state for index, state in optimizer["state"].items()},
+        checkpoint.record,
+        checkpoint.tensors,
+    )
+
+
+def _openai(
+    path: str, folder: str, step: int, stated: hints.Hints, fallback: Mapping[str, Any]
+) -> Saved:
+    def read(file: str, known: hints.Hints) -> Weights:
+        return loading.read_file(file, known, hints.parsed(fallback))
+
+    model = read(path, stated)
+    hints.applied(model.spec, {n: v for n, v in stated.items() if n != "training_mode"}, path)
+    if not model.bare:
+        raise UserError(
+            f"{path} is not part of a whole checkpoint, so its run cannot be continued. "
+            "Give the run's folder, or start a new run from it with --init_from."
+        )
+    roles = store.roles_by_step(folder).get(step, [])
+    files = {role: storage.join(folder, store.file_name(role, step)) for role in roles}
+    optimizer: dict[str, dict[str, Tensor]] = {}
+    if "opt" in files:
+        found = openai.optimizer_state(
+            dist_util.read_tensors(files["opt"]), model.tensors, files["opt"]
+        )
+        optimizer = {f"model.net.{name}": state for name, state in found.items()}
+    else:
+        log.notice(
+            f"there is no {store.file_name('opt', step)} beside {path}, so the optimiser restarts."
+        )
+    others = {
+        role: read(file, stated) for role, file in files.items() if role not in ("model", "opt")
+    }
+    helpers = {
+        role.removesuffix("_model"): w for role, w in others.items() if role.endswith("_model")
+    }
+    averages = {role[4:-1]: w.tensors for role, w in others.items() if role.startswith("ema_")}
+    return Saved(folder, step, model, helpers, averages, optimizer)

@@ -1,0 +1,147 @@
+"""The run's logs, in OpenAI's formats. A resumed run keeps their rows up to its checkpoint."""
+
+import csv
+import io
+import json
+import os
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from cm import dist_util, log, storage
+from cm.errors import UserError, require
+
+_FORMATS = ("stdout", "log", "csv", "json", "tensorboard")
+Row = Mapping[str, Any]
+
+
+def formats(tensorboard: bool) -> list[str]:
+    """This rank's outputs. Ranks above 0 write only what OPENAI_LOG_FORMAT_MPI asks for."""
+    found = []
+    for variable, default in (
+        ("OPENAI_LOG_FORMAT", "stdout,log,csv"),
+        ("OPENAI_LOG_FORMAT_MPI", ""),
+    ):
+        names = [
+            name.strip() for name in os.environ.get(variable, default).split(",") if name.strip()
+        ]
+        if unknown := [name for name in names if name not in _FORMATS]:
+            raise UserError(f"{variable} names {unknown[0]!r}. Choose among {', '.join(_FORMATS)}.")
+        found.append(names)
+    found[0] += ["tensorboard"] * tensorboard
+    if "tensorboard" in found[0] + found[1]:
+        require("torch.utils.tensorboard", "tensorboard", "Logging to TensorBoard")
+    return found[dist_util.rank() > 0]
+
+
+class RunLog:
+    """Files of a remote run grow in a local folder, and `upload` copies them."""
+
+    def __init__(self, folder: str, local: str, wanted: list[str], step: int) -> None:
+        self._folder, self._local, self._wanted = folder, local, wanted
+        self._suffix = f"-rank{dist_util.rank():03d}" if dist_util.rank() else ""
+        self._columns: list[str] = []
+        for name in (
+            self._name("log", "txt"),
+            self._name("progress", "csv"),
+            self._name("progress", "json"),
+        ):
+            if wanted and local != folder and storage.exists(storage.join(folder, name)):
+                storage.copy(storage.join(folder, name), os.path.join(local, name))
+        if "csv" in wanted:
+            self._write_table([row for row in self._table() if _up_to(row, step)])
+        if "json" in wanted and os.path.exists(path := self._path("progress", "json")):
+            lines = storage.read(path).splitlines(keepends=True)
+            storage.write(
+                path,
+                b"".join(x for x in lines if x.endswith(b"}\n") and _up_to(json.loads(x), step)),
+            )
+        self._board: Any = None
+        if "tensorboard" in wanted:
+            board = require("torch.utils.tensorboard", "tensorboard", "Logging to TensorBoard")
+            self._board = board.SummaryWriter(
+                os.path.join(local, f"tb{self._suffix}"), purge_step=step + 1
+            )
+
+    def text(self, line: str) -> None:
+        if "log" in self._wanted:
+            with suppress(OSError):  # a full disk is reported by the next row or save
+                self._append(self._path("log", "txt"), line + "\n")
+
+    def row(self, row: Row) -> None:
+        if "csv" in self._wanted and row.keys() - set(self._columns):
+            self._write_table([*self._table(), row])
+        elif "csv" in self._wanted:
+            csv.DictWriter(line := io.StringIO(), self._columns, lineterminator="\n").writerow(row)
+            self._append(self._path("progress", "csv"), line.getvalue())
+        if "json" in self._wanted:
+            self._append(self._path("progress", "json"), json.dumps(row) + "\n")
+        for name, value in row.items() if self._board else ():
+            if not isinstance(value, str):
+                self._board.add_scalar(name, value, row["step"])
+
+    def picture(self, path: str, step: int) -> None:
+        if self._board:
+            pixels = np.atleast_3d(np.asarray(Image.open(io.BytesIO(storage.read(path)))))
+            self._board.add_image("preview", pixels, step, dataformats="HWC")
+
+    def upload(self) -> None:
+        if self._board:
+            self._board.flush()
+        for name in storage.walk(self._local) if self._local != self._folder else ():
+            storage.copy(os.path.join(self._local, name), storage.join(self._folder, name))
+
+    def close(self) -> None:
+        if self._board:
+            self._board.close()
+
+    def _name(self, stem: str, extension: str) -> str:
+        return f"{stem}{self._suffix}.{extension}"
+
+    def _path(self, stem: str, extension: str) -> str:
+        return os.path.join(self._local, self._name(stem, extension))
+
+    def _append(self, path: str, text: str) -> None:
+        with open(path, "a", encoding="utf-8", errors="replace") as file:
+            file.write(text)
+
+    def _table(self) -> list[Row]:
+        if not os.path.exists(path := self._path("progress", "csv")):
+            return []
+        whole_lines = storage.read(path).decode(errors="replace").rpartition("\n")[0]
+        return [row for row in csv.DictReader(whole_lines.splitlines()) if None not in row]
+
+    def _write_table(self, rows: list[Row]) -> None:
+        self._columns = list(dict.fromkeys(["step", *(name for row in rows for name in row)]))
+        table = csv.DictWriter(text := io.StringIO(), self._columns, lineterminator="\n")
+        table.writeheader()
+        table.writerows(rows)
+        storage.write(self._path("progress", "csv"), text.getvalue().encode())
+
+
+def _up_to(row: Row, step: int) -> bool:
+    with suppress(KeyError, TypeError, ValueError):
+        return float(row["step"]) <= step
+    return False
+
+
+@contextmanager
+def opened(folder: str, wanted: list[str], step: int, earlier: list[str]) -> Iterator[RunLog]:
+    """`earlier` are the messages from before the folder existed."""
+    with ExitStack() as stack:
+        local = (
+            stack.enter_context(tempfile.TemporaryDirectory())
+            if storage.is_remote(folder)
+            else folder
+        )
+        run_log = RunLog(folder, local, wanted, step)
+        stack.callback(run_log.close)
+        for line in earlier:
+            run_log.text(line)
+        with log.copied_to(run_log.text, stdout="stdout" in wanted or dist_util.rank() > 0):
+            yield run_log
+        run_log.upload()

@@ -1,0 +1,6 @@
+"""Sample with classifier guidance."""
+
+from _checkout import run
+
+if __name__ == "__main__":
+    run("classifier_sample")

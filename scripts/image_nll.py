@@ -1,0 +1,6 @@
+"""Measure bits per dimension."""
+
+from _checkout import run
+
+if __name__ == "__main__":
+    run("image_nll")
