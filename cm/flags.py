@@ -122,8 +122,8 @@ def values_of(options: Any) -> dict[str, Any]:
 def spell(value: Any) -> str:
     """A value as it is typed on the command line."""
     if isinstance(value, list | tuple) and not isinstance(value, Size):
-        return ",".join(map(str, value))
-    return str(value)
+        return ",".join(map(spell, value))
+    return str(value).removesuffix(".0") if isinstance(value, float) else str(value)
 
 
 def as_line(values: Mapping[str, Any]) -> str:

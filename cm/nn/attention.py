@@ -9,6 +9,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from cm import log
 from cm.errors import UserError
+from cm.nn.cpu_attention import BlockedAttention
 from cm.nn.norm import wants_plain
 
 # Up to here plain matrix products beat the CPU's fused kernel, and their weights are small.
@@ -26,7 +27,10 @@ def attend(qkv: Tensor, heads: int, part_major: bool, kernel: str) -> Tensor:
     """[B, P, 3C] to [B, P, C], with a `kernel` from `choose_kernel`."""
     q, k, v = split_heads(qkv, heads, part_major)
     short = kernel == "cpu" and q.shape[2] <= _CPU_MATMUL_POSITIONS
-    if kernel == "standard" or short or wants_plain():
+    plain = wants_plain() or torch.compiler.is_compiling()
+    if short and not plain and q.requires_grad and not q.is_meta:
+        out = BlockedAttention.apply(q, k, v)
+    elif kernel == "standard" or wants_plain() or (short and not q.is_meta):
         out = ((q * q.shape[3] ** -0.5) @ k.mT).softmax(-1) @ v
     elif q.is_meta:  # memory planning: a kernel that keeps no attention matrix, like the GPU's
         out = torch.ops.aten._scaled_dot_product_flash_attention(q, k, v)[0]

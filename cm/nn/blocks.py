@@ -12,8 +12,10 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from cm.nn.attention import attend
-from cm.nn.norm import GroupNorm
+from cm.nn.norm import GroupNorm, wants_plain
 from cm.nn.options import Architecture
+
+_MERGE_PIXELS = 1024  # below this, merging the weights costs more than it saves
 
 
 def time_features(t: Tensor, size: int) -> Tensor:
@@ -49,6 +51,14 @@ class Conv(nn.Conv2d):
         return F.conv2d(
             x, self.weight.to(x.dtype), self.bias.to(x.dtype), self.stride, self.padding
         )
+
+    def after_enlarging(self, x: Tensor) -> Tensor:
+        """`self(enlarge(x))`. Merging the taps that meet the same pixel leaves 4/9 of the work."""
+        if not x.is_cpu or x[:, 0].numel() < _MERGE_PIXELS or wants_plain():
+            return self(enlarge(x))
+        assert self.bias is not None
+        taps = F.avg_pool2d(self.weight.to(x.dtype), 2, 1, 1, divisor_override=1)
+        return F.conv_transpose2d(x, taps.flip(2, 3).transpose(0, 1), self.bias.to(x.dtype), 2, 1)
 
 
 class Pointwise(nn.Module):
@@ -87,7 +97,7 @@ class Upsample(nn.Module):
         self.conv = Conv(width, width)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.conv(enlarge(x))
+        return self.conv.after_enlarging(x)
 
 
 class ResBlock(nn.Module):
@@ -110,12 +120,14 @@ class ResBlock(nn.Module):
 
     def forward(self, x: Tensor, embedding: Tensor) -> Tensor:
         """embedding: [B, E], already through SiLU."""
-        h = self.in_layers["0"](x)
+        h, first = self.in_layers["0"](x), self.in_layers["2"]
+        assert isinstance(first, Conv)
         if self.resample == "down":
-            h, x = F.avg_pool2d(h, 2), F.avg_pool2d(x, 2)
+            h, x = first(F.avg_pool2d(h, 2)), F.avg_pool2d(x, 2)
         elif self.resample == "up":
-            h, x = enlarge(h), enlarge(x)
-        h = self.in_layers["2"](h)
+            h, x = first.after_enlarging(h), enlarge(x)
+        else:
+            h = first(h)
         condition = self.emb_layers["1"](embedding)
         if self.scale_shift:
             h = self.out_layers["0"](h, condition)

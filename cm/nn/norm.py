@@ -34,7 +34,7 @@ def wants_plain() -> bool:
 
 
 class GroupNorm(nn.Module):
-    """Statistics are float32 whatever the activations' type."""
+    """Sums are accumulated in float32 whatever the activations' type."""
 
     def __init__(self, channels: int, most_groups: int) -> None:
         super().__init__()
@@ -83,11 +83,16 @@ def _group_mean(values: Tensor, groups: int) -> Tensor:
     return grouped.mean(2, keepdim=True).expand_as(grouped).flatten(1)
 
 
-def _multiply_add(rows: Tensor, a: Tensor, b: Tensor) -> Tensor:
-    return torch.addcmul(b.to(rows.dtype)[:, None], rows, a.to(rows.dtype)[:, None])
+def _multiply_add(rows: Tensor, a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
+    return torch.addcmul(b.to(rows.dtype)[:, None], rows, a.to(rows.dtype)[:, None], out=out)
 
 
 class _FoldedNorm(torch.autograd.Function):
+    """Works about a pivot near each group's mean, in the activations' own type.
+
+    E[x²] - E[x]² would lose the variance under a large mean. `drift` is what the pivot misses.
+    """
+
     @staticmethod
     def forward(
         ctx: Any,
@@ -98,16 +103,26 @@ class _FoldedNorm(torch.autograd.Function):
         groups: int,
         silu: bool,
     ) -> Tensor:
-        rows = _rows(x)
-        # Centring first keeps the variance exact under a large mean; E[x²] - E[x]² would not.
-        wide = rows.to(weight.dtype)
-        mean = _group_mean(wide.mean(1), groups)
-        centred = wide - mean[:, None] if wide is rows else wide.sub_(mean[:, None])
-        scratch = centred.square()
-        rstd = _group_mean(scratch.mean(1), groups).add_(EPS).rsqrt_()
+        rows = _rows(x.float() if x.dtype == torch.float16 else x)  # fp16's sums would overflow
+        count = rows.shape[1]
+
+        def mean(values: Tensor) -> Tensor:
+            return _group_mean(values.sum(1).to(weight.dtype), groups) / count
+
+        pivot = mean(rows).to(x.dtype)[:, None]
+        centred = rows - pivot
+        drift = mean(centred)
+        rstd = (
+            mean(centred * centred)
+            .addcmul_(drift, drift, value=-1)
+            .clamp_(min=0)
+            .add_(EPS)
+            .rsqrt_()
+        )
         gain, shift = _affine(weight, bias, scale_shift)
-        y = torch.addcmul(shift[:, None], centred, (gain * rstd)[:, None], out=scratch).to(x.dtype)
-        ctx.save_for_backward(x, weight, bias, scale_shift, mean, rstd)
+        a = gain * rstd
+        y = _multiply_add(centred, a, torch.addcmul(shift, a, drift, value=-1), centred).to(x.dtype)
+        ctx.save_for_backward(x, weight, bias, scale_shift, pivot, drift, rstd)
         ctx.groups, ctx.silu = groups, silu
         y = F.silu(y, inplace=True) if silu else y
         return y.unflatten(1, x.shape[2:]).permute(0, 3, 1, 2)
@@ -115,21 +130,19 @@ class _FoldedNorm(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, bias, scale_shift, mean, rstd = ctx.saved_tensors
+        x, weight, bias, scale_shift, pivot, drift, rstd = ctx.saved_tensors
         gain, shift = _affine(weight, bias, scale_shift)
         a, dz = gain * rstd, _rows(grad)
-        centred = _rows(x) - mean.to(x.dtype)[:, None]
+        centred = _rows(x) - pivot
         if ctx.silu:
-            z = _multiply_add(centred, a, shift)
+            z = _multiply_add(centred, a, torch.addcmul(shift, a, drift, value=-1))
             dz = torch.ops.aten.silu_backward.grad_input(dz, z, grad_input=z)
         dshift = dz.sum(1).to(weight.dtype)
-        dgain = (dz * centred).sum(1) * rstd
+        dgain = ((dz * centred).sum(1) - drift * dshift) * rstd
         factor = rstd / -dz.shape[1]
         slope = _group_mean(dgain * gain, ctx.groups) * factor * rstd
-        offset = _group_mean(dshift * gain, ctx.groups) * factor
-        dx = torch.addcmul(
-            offset.to(x.dtype)[:, None], centred, slope.to(x.dtype)[:, None], out=centred
-        ).addcmul_(dz, a.to(x.dtype)[:, None])
+        offset = _group_mean(dshift * gain, ctx.groups) * factor - slope * drift
+        dx = _multiply_add(centred, slope, offset, centred).addcmul_(dz, a.to(x.dtype)[:, None])
         dscale_shift = None
         if scale_shift is not None:
             dscale_shift = torch.cat([dgain * weight + dshift * bias, dshift], dim=1)

@@ -20,9 +20,8 @@ def train(flags: Flags, task: Task) -> str:
     earlier: list[str] = []
     with ExitStack() as lock:
         with log.copied_to(earlier.append):
-            name = (
-                flags["preset"] or storage.split(flags["data_dir"])[1].partition(".")[0] or "demo"
-            )
+            data = flags["data_dir"] and storage.split(flags["data_dir"])[1].partition(".")[0]
+            name = flags["preset"] or data or ("demo" if task.has_demo else task.command)
             folder, fresh = dist_util.from_rank0(lambda: resume.choose_folder(flags, name))
             used = not fresh and dist_util.from_rank0(lambda: storage.isdir(folder))
             if used and not flags["dry_run"]:

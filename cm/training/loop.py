@@ -76,19 +76,18 @@ class Trainer:
             if self.step < start + stage.steps:
                 if self.step == start > 0:
                     helpers = {r: m for r, m in helpers.items() if r in ("guide", *stage.inherits)}
-                learner = self._learner(stage, start, model, helpers)
+                learner = self.learner(stage, start, model, helpers)
                 helpers = {r: m for r, m in helpers.items() if r == "guide"} | snapshots.models_of(
                     learner
                 )
-                if not self._stage(learner, start, loader):
-                    return False
+                while self.step < start + stage.steps:
+                    if not self.advance(learner, start, loader):
+                        return False
                 del learner  # its optimiser and averages must go before the next ones come
             start += stage.steps
         return True
 
-    def _learner(
-        self, stage: Stage, start: int, model: Model, helpers: dict[str, Model]
-    ) -> Learner:
+    def learner(self, stage: Stage, start: int, model: Model, helpers: dict[str, Model]) -> Learner:
         job, ranks = self.job, dist_util.world_size()
         microbatch = memory.microbatch(job, stage, ranks)
         log.say(f"stage {stage.name}: {assembly.batch_line(job.batch(stage), ranks, microbatch)}")
@@ -99,31 +98,27 @@ class Trainer:
             snapshots.restore(learner, job.saved)
         return learner
 
-    def _stage(self, learner: Learner, start: int, loader: Loader) -> bool:
-        """Whether the stage reached its end."""
-        reporting, end = self.job.reporting, start + learner.stage.steps
-        size = self.job.batch(learner.stage)
+    def advance(self, learner: Learner, start: int, loader: Loader) -> bool:
+        """One whole step of the stage that began at `start`; false if the run must stop."""
+        reporting, size = self.job.reporting, self.job.batch(learner.stage)
         mine = share(size, dist_util.rank(), dist_util.world_size())
-        while self.step < end:
-            positions = range(self.seen + mine.start, self.seen + mine.stop)
-            batch = self._next(loader, positions, size, learner, start)
-            if batch is None:
-                return False
-            learner.update(batch, positions, self.seen, self.step - start, self._progress.meter)
-            self.step, self.seen = self.step + 1, self.seen + size
-            last = self.step == end
-            logs = last or self.step % reporting.log_interval == 0
-            if logs or self.device.type == "cpu":
-                self._check_finite(learner, self.job.optimization.max_nonfinite_steps)
-            saves = reporting.save_interval > 0 and self.step % reporting.save_interval == 0
-            if last or saves:
-                self._save(learner, start, must=last)
-            extra = self._monitors.after(learner, self.step, last, self._log)
-            if logs or extra:
-                self._log.row(self._progress.row(learner, start, self.step, self.seen) | extra)
-            if saves and os.environ.get("DIFFUSION_TRAINING_TEST"):
-                return False
-        return True
+        positions = range(self.seen + mine.start, self.seen + mine.stop)
+        batch = self._next(loader, positions, size, learner, start)
+        if batch is None:
+            return False
+        learner.update(batch, positions, self.seen, self.step - start, self._progress.meter)
+        self.step, self.seen = self.step + 1, self.seen + size
+        last = self.step == start + learner.stage.steps
+        logs = last or self.step % reporting.log_interval == 0
+        if logs or self.device.type == "cpu":
+            self._check_finite(learner, self.job.optimization.max_nonfinite_steps)
+        saves = reporting.save_interval > 0 and self.step % reporting.save_interval == 0
+        if last or saves:
+            self._save(learner, start, must=last)
+        extra = self._monitors.after(learner, self.step, last, self._log)
+        if logs or extra:
+            self._log.row(self._progress.row(learner, start, self.step, self.seen) | extra)
+        return not (saves and os.environ.get("DIFFUSION_TRAINING_TEST"))
 
     def _next(
         self, loader: Loader, positions: range, size: int, learner: Learner, start: int

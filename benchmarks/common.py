@@ -1,0 +1,138 @@
+"""What the benchmarks share: the networks, a live trainer, and interleaved timing."""
+
+import contextlib
+import io
+import json
+import os
+import platform
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+ROOT = Path(__file__).resolve().parent.parent
+sys.path.insert(0, str(ROOT))
+
+import numpy as np
+import torch
+
+from cm import dist_util, log
+from cm.data.loader import Loader
+from cm.flags import Flags, spell
+from cm.nn.runtime import tune_process
+from cm.training import assembly, runlog, tasks
+from cm.training.job import Task
+from cm.training.learner import Learner
+from cm.training.loop import Trainer
+from cm.training.monitors import Monitors
+from cm.training.options import GROUPS
+from cm.training.resolve import resolve
+
+_SHARED = {"resblock_updown": True, "patch_size": 1, "microbatch": -1}
+CASES: dict[str, dict[str, Any]] = {
+    "standard": _SHARED | {
+        "image_size": 32, "num_channels": 64, "channel_mult": "1,2,2", "num_res_blocks": 2,
+        "attention_resolutions": "16,8", "num_head_channels": 32, "global_batch_size": 16,
+    },
+    "imagenet64": _SHARED | {
+        "image_size": 64, "num_channels": 192, "channel_mult": "1,2,3,4", "num_res_blocks": 3,
+        "attention_resolutions": "32,16,8", "num_head_channels": 64, "global_batch_size": 4,
+    },
+}  # fmt: skip
+
+
+def hardware() -> str:
+    device = dist_util.dev()
+    if device.type == "cuda":
+        return f"{torch.cuda.get_device_name(device)}, torch {torch.__version__}"
+    name = platform.processor()
+    with contextlib.suppress(OSError, StopIteration):
+        lines = Path("/proc/cpuinfo").read_text().splitlines()
+        name = next(line.split(": ")[1] for line in lines if line.startswith("model name"))
+    return f"{name}, {torch.get_num_threads()} thread(s), torch {torch.__version__}"
+
+
+def noise_images(path: Path, count: int, size: int) -> Path:
+    np.save(path, np.random.default_rng(0).integers(0, 256, (count, size, size, 3), np.uint8))
+    return path
+
+
+@contextlib.contextmanager
+def live_trainer(**values: Any) -> Iterator[tuple[Callable[[], object], Learner, Trainer]]:
+    """The real trainer on noise images, with a function that makes one whole step."""
+    with TemporaryDirectory() as folder, log.copied_to(lambda _: None, stdout=False):
+        fixed = {"training_mode": "edm", "total_training_steps": 10**6, "save_interval": -1}
+        fixed |= {"data_dir": noise_images(Path(folder, "data.npy"), 64, values["image_size"])}
+        flags = Flags(GROUPS, {**fixed, "preview_interval": -1, **values})
+        job, device = (
+            resolve(flags, Task("image_train", tasks.images), folder, None),
+            dist_util.dev(),
+        )
+        tune_process(job.runtime, device)
+        with runlog.opened(folder, ["log", "csv"], 0, []) as run_log:
+            trainer = Trainer(job, run_log, Monitors(job))
+            learner = trainer.learner(job.stages[0], 0, assembly.first_model(job, device), {})
+            with contextlib.closing(Loader(job.dataset, 0, device)) as loader:
+                yield lambda: trainer.advance(learner, 0, loader), learner, trainer
+
+
+def seconds(work: Callable[[], object], repeats: int = 1) -> float:
+    wait = torch.cuda.synchronize if dist_util.dev().type == "cuda" else lambda: None
+    wait()
+    began = time.perf_counter()
+    for _ in range(repeats):
+        work()
+    wait()
+    return (time.perf_counter() - began) / repeats
+
+
+def interleaved(works: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, float]:
+    """Median seconds of each. They take turns, so that a noisy machine slows all alike."""
+    repeats = 10 if dist_util.dev().type == "cuda" else 1  # a log interval, with its one sync
+    for work in works.values():
+        seconds(work, 3 if repeats > 1 else 1)
+    times = [{name: seconds(work, repeats) for name, work in works.items()} for _ in range(rounds)]
+    return {name: statistics.median(row[name] for row in times) for name in works}
+
+
+def command(script: str, *arguments: object, ranks: int = 1, **flags: Any) -> list[str]:
+    launcher = ["mpiexec", "-n", str(ranks)] if ranks > 1 else []
+    typed = [word for name, value in flags.items() for word in (f"--{name}", spell(value))]
+    return [
+        *launcher,
+        sys.executable,
+        str(ROOT / "scripts" / f"{script}.py"),
+        *map(str, arguments),
+        *typed,
+    ]
+
+
+def run(script: str, *arguments: object, ranks: int = 1, **flags: Any) -> str:
+    """A script's output; its failure ends the benchmark."""
+    done = subprocess.run(
+        command(script, *arguments, ranks=ranks, **flags), capture_output=True, text=True
+    )
+    if done.returncode:
+        sys.exit(f"{' '.join(done.args)} failed:\n{done.stdout[-2000:]}{done.stderr[-3000:]}")
+    return done.stdout
+
+
+def measured(line: list[str]) -> tuple[str, float, float]:
+    """A command's output, seconds, and peak resident gigabytes."""
+    began = time.perf_counter()
+    process = subprocess.Popen(line, stdout=subprocess.PIPE, text=True)
+    assert isinstance(process.stdout, io.TextIOBase)
+    output = process.stdout.read()
+    _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        sys.exit(f"{' '.join(line)} failed:\n{output[-2000:]}")
+    return output, time.perf_counter() - began, usage.ru_maxrss * 1024 / 1e9
+
+
+def report(**figures: Any) -> None:
+    short = {name: float(f"{v:.4g}") if isinstance(v, float) else v for name, v in figures.items()}
+    print(json.dumps(short), flush=True)

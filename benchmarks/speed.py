@@ -1,0 +1,197 @@
+"""A training step and a sampling step of cm, beside diffusers' UNet2DModel of the same shape.
+
+diffusers gets the fastest of its set-ups: layout, attention processor and precision are tried.
+"""
+
+import argparse
+import copy
+import itertools
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import common
+import diffusers
+import torch
+from diffusers.models.attention_processor import AttnProcessor
+from diffusers.training_utils import EMAModel
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.flop_counter import FlopCounterMode
+
+from cm import dist_util
+from cm.checkpoints import loading
+from cm.checkpoints.diffusers_export import config_for
+from cm.checkpoints.weights import Weights
+from cm.diffusion import samplers
+from cm.diffusion.guidance import Guided
+from cm.diffusion.model import Model
+from cm.diffusion.options import Spec
+from cm.nn import runtime
+from cm.nn.options import Runtime
+
+Work = Callable[[], object]
+
+
+def their_net(spec: Spec, layout: str, attention: str) -> nn.Module:
+    net = diffusers.UNet2DModel(**config_for(spec)).to(dist_util.dev())
+    for module in net.modules() if attention == "matmul" else ():
+        if hasattr(module, "set_processor"):
+            module.set_processor(AttnProcessor())
+    return net.to(memory_format=torch.channels_last) if layout == "channels_last" else net
+
+
+def their_training(net: Any, x0: torch.Tensor, dtype: torch.dtype) -> Work:
+    scheduler, device = diffusers.DDPMScheduler(), dist_util.dev()
+    optimizer = torch.optim.AdamW(net.parameters(), 1e-4, fused=True)
+    ema = EMAModel(net.parameters(), foreach=True)
+
+    def step() -> None:
+        noise, t = torch.randn_like(x0), torch.randint(1000, (len(x0),), device=device)
+        with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
+            out = net(scheduler.add_noise(x0, noise, t), t).sample
+        F.mse_loss(out.float(), noise).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        ema.step(net.parameters())
+
+    return step
+
+
+def their_sampling(net: Any, x: torch.Tensor, dtype: torch.dtype) -> Work:
+    """Weights in the compute type, which is faster than autocast."""
+    net, x, t = (
+        nn.Module.to(net, dtype).eval(),
+        x.to(dtype),
+        torch.full((len(x),), 500, device=x.device),
+    )
+
+    @torch.inference_mode()
+    def step() -> object:
+        return x - 0.1 * net(x, t).sample
+
+    return step
+
+
+def fastest(
+    build: Callable[..., Work], spec: Spec, x: torch.Tensor, dtype: torch.dtype, compiled: str
+) -> tuple[str, Work]:
+    def make(layout: str, attention: str, mode: str = "") -> Work:
+        net = their_net(spec, layout, attention)
+        if mode:
+            net.compile(mode=mode)
+        return build(
+            net,
+            x.contiguous(memory_format=torch.channels_last) if layout == "channels_last" else x,
+            dtype,
+        )
+
+    setups = itertools.product(("contiguous", "channels_last"), ("sdpa", "matmul"))
+    times = {setup: common.interleaved({"": make(*setup)}, 2)[""] for setup in setups}
+    best = min(times, key=times.__getitem__)
+    return ", ".join(best), make(*best, compiled)
+
+
+def convolution_rate(dtype: torch.dtype) -> float:
+    """FLOP/s of a 3×3 convolution that suits the device."""
+    device = dist_util.dev()
+    batch, width = (64, 512) if device.type == "cuda" else (16, 128)
+    x, weight = (
+        torch.randn(shape, device=device, dtype=dtype).contiguous(memory_format=torch.channels_last)
+        for shape in ((batch, width, 32, 32), (width, width, 3, 3))
+    )
+    time = common.interleaved({"": lambda: F.conv2d(x, weight, padding=1)}, 15)[""]
+    return 2 * 9 * width * x.numel() / time
+
+
+def saved_bytes(net: nn.Module, forward: Work) -> int:
+    """Of the tensors that autograd keeps, each storage once, without the parameters."""
+    sizes = {}
+
+    def pack(tensor: torch.Tensor) -> torch.Tensor:
+        sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+        forward()
+    own = {p.untyped_storage().data_ptr() for p in net.parameters()}
+    return sum(size for address, size in sizes.items() if address not in own)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--case", choices=common.CASES, default="standard")
+    parser.add_argument("--batch", type=int)
+    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--threads", type=int)
+    parser.add_argument("--precision", default="auto", choices=("auto", "fp32", "bf16"))
+    parser.add_argument("--compile", action="store_true", help="compile both")
+    args = parser.parse_args()
+    torch.set_num_threads(args.threads or torch.get_num_threads())
+    device, options = dist_util.dev(), Runtime(precision=args.precision, compile=args.compile)
+    dtype = runtime.DTYPES[runtime.precision(options, device)]
+    case = common.CASES[args.case] | {"precision": args.precision, "compile": args.compile}
+    batch = case["global_batch_size"] = args.batch or case["global_batch_size"]
+    rate = convolution_rate(dtype)
+    common.report(
+        hardware=common.hardware(),
+        case=args.case,
+        batch=batch,
+        dtype=str(dtype),
+        compiled=args.compile,
+        convolution_gflops=rate / 1e9,
+    )
+
+    with common.live_trainer(**case, optimizer="adamw", ema_rate="0.9999") as (step, learner, _):
+        model, spec = learner.objective.model, learner.objective.model.spec
+        x, sigma = torch.randn(batch, *spec.shape, device=device), torch.ones(batch, device=device)
+        with torch.device("meta"), FlopCounterMode(display=False) as counter:
+            Model(spec)(x.to("meta"), sigma.to("meta"))
+        flops = counter.get_total_flops()
+        setup, theirs = fastest(their_training, spec, x, dtype, "default" * args.compile)
+        times = common.interleaved({"cm": step, "diffusers": theirs}, args.rounds)
+        compare("training", times, setup, 3 * flops / rate)
+        if not args.compile:
+            with common.live_trainer(**case) as (default, *_):
+                times = common.interleaved({"cm": default, "diffusers": theirs}, args.rounds)
+            compare("training with muon and two averages", times, setup, 3 * flops / rate)
+            del default, _
+            net, ours = (
+                their_net(spec, "contiguous", "sdpa"),
+                saved_bytes(model, partial(model, x, sigma)),
+            )
+            with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
+                kept = saved_bytes(net, partial(net, x, sigma))
+            common.report(
+                what="saved for backward",
+                cm_mb=ours / 1e6,
+                diffusers_mb=kept / 1e6,
+                ratio=ours / kept,
+            )
+        frozen = loading.for_inference(Weights(spec, copy.copy(model.net.state_dict())), options)
+
+    denoise = partial(Guided(frozen).bind(None, None, clip=True), start=2.0)
+    ours_once = torch.no_grad()(partial(samplers.euler, denoise, x, 2.0, 1.0, lambda: x))
+    mode = ("reduce-overhead" if device.type == "cuda" else "default") * args.compile
+    setup, theirs = fastest(their_sampling, spec, x, dtype, mode)
+    compare(
+        "sampling",
+        common.interleaved({"cm": ours_once, "diffusers": theirs}, args.rounds),
+        setup,
+        flops / rate,
+    )
+
+
+def compare(what: str, times: dict[str, float], setup: str, limit: float) -> None:
+    common.report(
+        what=what,
+        cm_ms=1e3 * times["cm"],
+        diffusers_ms=1e3 * times["diffusers"],
+        speedup=times["diffusers"] / times["cm"],
+        share_of_convolution_rate=limit / times["cm"],
+        diffusers_setup=setup,
+    )
+
+
+if __name__ == "__main__":
+    main()
