@@ -144,6 +144,7 @@ class Flags:
         self.known = flags_of(*groups)
         aliases = {alias: item.name for item in self.known.values() for alias in item.aliases}
         self.given: dict[str, Any] = {}
+        self.idle: set[str] = set()  # found to have no effect, whether given or not
         self._suggested: dict[str, Any] = {}
         for typed, value in given.items():
             name = aliases.get(typed, typed)
@@ -179,15 +180,15 @@ class Flags:
     def without_effect(self, names: Iterable[str], reason: str) -> None:
         """Draw one notice for each of `names` that the user gave."""
         for name in names:
+            self.idle.add(name)
             if name in self.given:
                 log.notice(f"--{name} has no effect {reason}.")
 
-    def notice_unread(self, group: type, active: Iterable[str], reason: str) -> list[str]:
-        """Notice, and return, the flags of `group` that none of the `active` readers uses."""
+    def notice_unread(self, group: type, active: Iterable[str], reason: str) -> None:
+        """Notice the flags of `group` that none of the `active` readers uses."""
         readers = set(active)
         unread = [n for n, f in flags_of(group).items() if f.only and readers.isdisjoint(f.only)]
         self.without_effect(unread, reason)
-        return unread
 
     def notice_inert(self) -> None:
         """Notice the flags that exist only so that other programs' command lines run."""

@@ -37,7 +37,7 @@ def warn(text: str, *, every_rank: bool = False) -> None:
 @contextmanager
 def copied_to(sink: Callable[[str], None], *, stdout: bool = True) -> Iterator[None]:
     """Pass this rank's messages to `sink` too."""
-    before, state.stdout = state.stdout, stdout
+    before, state.stdout = state.stdout, stdout and state.stdout
     state.copies.append(sink)
     try:
         yield

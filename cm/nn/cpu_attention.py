@@ -30,8 +30,9 @@ class BlockedAttention(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
-        grads = [torch.empty_like(tensor) for tensor in ctx.saved_tensors]
-        for q, k, v, dout, dq, dk, dv in _pieces(*ctx.saved_tensors, grad.contiguous(), *grads):
+        saved = ctx.saved_tensors
+        grads = [torch.empty_like(tensor) for tensor in saved]
+        for q, k, v, dout, dq, dk, dv in _pieces(*saved, grad.contiguous(), *grads):
             weights = torch.bmm(q, k.mT).softmax(2)
             dscores = torch._softmax_backward_data(torch.bmm(dout, v.mT), weights, 2, q.dtype)
             torch.bmm(weights.mT, dout, out=dv)

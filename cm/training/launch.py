@@ -41,8 +41,6 @@ def train(flags: Flags, task: Task) -> str:
                 return saved.folder
             device = dist_util.dev()
             tune_process(job.runtime, device)
-            if (compute := precision(job.runtime, device)) != "fp16":
-                flags.without_effect(["fp16_scale_growth"], f"in {compute}")
             formats, monitors = runlog.formats(job.reporting.tensorboard), Monitors(job)
         if fresh:
             folder = dist_util.from_rank0(lambda: new_folder(*storage.split(folder)))
@@ -53,7 +51,7 @@ def train(flags: Flags, task: Task) -> str:
             lambda: config.write(storage.join(folder, "config.json"), job.settings, task.command)
         )
         with runlog.opened(folder, formats, saved.step if saved else 0, earlier) as run_log:
-            log.say(f"run folder: {folder}; precision {compute}")
+            log.say(f"run folder: {folder}; precision {precision(job.runtime, device)}")
             if saved:
                 log.say(f"resuming from step {saved.step} of {saved.folder}")
             dist_util.from_rank0(lambda: job.dataset.keep_in(folder))

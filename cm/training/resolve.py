@@ -19,6 +19,7 @@ from cm.diffusion.options import Spec
 from cm.errors import UserError
 from cm.flags import Flags, as_line, flags_of, spell, values_of
 from cm.nn.options import Runtime
+from cm.nn.runtime import precision
 from cm.training import averages, presets, sizing, staging
 from cm.training.job import Context, Job, Task
 from cm.training.options import Optimization, Reporting, Run
@@ -78,15 +79,13 @@ def resolve(flags: Flags, task: Task, out_dir: str, saved: Saved | None) -> Job:
         log.say(f"chosen for this data and device: {as_line(chosen)}")
 
     spec = _spec(flags, task, dataset, base, saved)
-    stages, unread = staging.stages(flags, task, spec, helpers, saved)
-    unread += flags.notice_unread(
-        Spec, ["discrete" if spec.discrete else "continuous"], "on this model"
-    )
+    stages = staging.stages(flags, task, spec, helpers, saved)
+    flags.notice_unread(Spec, ["discrete" if spec.discrete else "continuous"], "on this model")
     run, optimization, reporting, runtime = _options(flags)
     settings = {n: flags[n] for n, f in flags.known.items() if not f.inert and flags[n] is not None}
     settings |= {n: storage.absolute(flags[n]) for n in _PATHS if _is_path(flags, n)}
     return Job(
-        task, flags, config.plain({n: v for n, v in settings.items() if n not in (*unread, *_OF_THE_LAUNCH)}),
+        task, flags, config.plain({n: v for n, v in settings.items() if n not in (*flags.idle, *_OF_THE_LAUNCH)}),
         family, out_dir, run, optimization, reporting, runtime,
         dataset, task.validation(context, dataset) if task.validation else None, _check_data(dataset, spec),
         spec, stages, base, helpers, saved,
@@ -135,7 +134,7 @@ def _whole_batch(flags: Flags, ranks: int) -> None:
         raise UserError("--batch_size takes a number above 0, or -1.")
     if each > 0:
         if flags.given.get("global_batch_size", each * ranks) != each * ranks:
-            flags.without_effect(["global_batch_size"], "beside --batch_size")
+            log.notice("--global_batch_size has no effect beside --batch_size.")
         flags.given["global_batch_size"] = each * ranks
 
 
@@ -272,6 +271,8 @@ def _options(flags: Flags) -> tuple[Run, Optimization, Reporting, Runtime]:
         flags.without_effect(unused, "without --eval_interval")
     if (run.dry_run_ranks or dist_util.world_size()) == 1 and optimization.shard_state:
         flags.without_effect(["shard_state"], "on one rank")
+    if (compute := precision(runtime, dist_util.dev())) != "fp16":
+        flags.without_effect(["fp16_scale_growth"], f"in {compute}")
     rates = tuple(dict.fromkeys(map(averages.canonical, optimization.ema_rate)))
     recompute = runtime.use_checkpoint or optimization.low_memory
     return (

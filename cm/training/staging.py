@@ -59,18 +59,20 @@ def complete(
 
 def stages(
     flags: Flags, task: Task, spec: Spec, helpers: Mapping[str, Weights], saved: Saved | None
-) -> tuple[list[Stage], list[str]]:
-    """The run's stages, and the flags that none of them reads."""
+) -> list[Stage]:
+    """The run's stages. Flags that none of them reads draw a notice."""
     total = flags["total_training_steps"] or FOREVER
     method, guidance = flags.build(Method), flags.build(Guidance)
     if (make := task.objective) is not None:
-        unread = flags.notice_unread(Method, task.reads, "on this objective")
+        flags.notice_unread(Method, task.reads, "on this objective")
         flags.without_effect(["training_mode", *flags_of(Guidance)], "on this objective")
-        return [Stage("train", total, lambda model, _: make(model))], [*unread, *flags_of(Guidance)]
+        return [Stage("train", total, lambda model, _: make(model))]
     mode = method.training_mode
-    unread = flags.notice_unread(Method, methods.readers(method), f"in this {mode} run")
-    if "teacher_model_path" in unread and flags["teacher_model_path"]:
+    flags.notice_unread(Method, methods.readers(method), f"in this {mode} run")
+    if "teacher_model_path" in flags.idle and flags["teacher_model_path"]:
         raise UserError(f"{mode} has no teacher. To start from that model, give it as --init_from.")
+    if guidance.guidance_scale == 1:
+        flags.without_effect(["guidance_interval"], "without guidance")
     if mode == "ddpm" and not spec.discrete:
         raise UserError(
             "ddpm needs a discrete-time model, and this one is not. Use --training_mode edm."
@@ -81,7 +83,7 @@ def stages(
     found = methods.stages(method, guidance, total)
     if saved and saved.record and saved.step < total:
         _check_place(found, saved)
-    return found, unread
+    return found
 
 
 def _check_teacher(
@@ -93,8 +95,6 @@ def _check_teacher(
         raise UserError(
             f"Guidance applies to a teacher, and this {mode} run follows none. Drop it."
         )
-    if guidance.guidance_scale == 1:
-        flags.without_effect(["guidance_interval"], "without guidance")
     if not taught:
         return
     if not (teacher or method.pretrain_steps or flags["init_from"] or flags["dry_run"]):

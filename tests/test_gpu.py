@@ -1,0 +1,157 @@
+"""What only a real GPU can show."""
+
+import sys
+import warnings
+
+import pytest
+import torch
+
+import cm
+from cm.nn import norm
+from cm.training.loop import Trainer
+from tests import support
+from tests.support import METHODS, TINY, attempt, cli, copy_step, difference, samples, train
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture(autouse=True)
+def default_switches():
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(
+    "channels, groups, side", [(32, 32, 7), (192, 32, 16), (1344, 32, 4), (20, 5, 9)]
+)
+@pytest.mark.parametrize("modulated", [False, True])
+def test_fused_norm_is_the_definition(dtype, channels, groups, side, modulated):
+    from cm.nn.triton_norm import FusedNorm
+
+    x = (torch.randn(3, channels, side, side, device="cuda") + 5).to(dtype)
+    x = x.contiguous(memory_format=torch.channels_last).requires_grad_()
+    shapes = [(channels,), (channels,), *[(3, 2 * channels)] * modulated]
+    params = [torch.randn(shape, device="cuda", requires_grad=True) for shape in shapes]
+    arguments, grad = (x, *params, *[None] * (not modulated), groups, True), torch.randn_like(x)
+    outputs = [FusedNorm.apply(*arguments), norm.plain_norm(*arguments)]
+    fused, plain = ([y, *torch.autograd.grad(y, [x, *params], grad)] for y in outputs)
+    for a, b in zip(fused, plain, strict=True):
+        assert (a - b).float().norm() <= (
+            1e-4 if dtype == torch.float32 else 1e-2
+        ) * b.float().norm()
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_flash_kernel_runs_and_agrees(trained, precision):
+    run = trained(total_training_steps=40)
+    exact = cm.sample(cm.load(run, precision="fp32", attention="standard"))
+    model = cm.load(run, precision=precision)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        flash = cm.sample(model)
+    assert any("_flash_attention" in event.key for event in profile.key_averages())
+    assert (flash - exact).abs().max() < 0.05
+
+
+def test_attention_says_why_it_falls_back(trained):
+    assert (
+        cli("image_sample", model_path=trained(), precision="fp32").ok().out.count("falls back")
+        == 1
+    )
+    cli("image_sample", model_path=trained(), precision="fp32", attention="flash").refused("bf16")
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_every_method_resumes_bit_for_bit(method):
+    flags = METHODS[method] | {
+        "precision": "bf16",
+        "deterministic": True,
+        "dropout": 0.1,
+        "save_interval": 1,
+    }
+    train(out_dir="whole", **flags)
+    train(out_dir=copy_step("whole", 5, "resumed"), **flags)
+    assert difference("whole/model000006.pt", "resumed/model000006.pt") == 0
+    cli("image_sample", model_path="resumed", out_dir="out").ok()
+    assert samples("out")["arr_0"].std() > 0
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_no_sync_between_log_rows(method, precision, monkeypatch):
+    advance, counts = Trainer.advance, {}
+
+    def counted(trainer, *arguments):
+        torch.cuda.set_sync_debug_mode("warn")
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            going = advance(trainer, *arguments)
+        torch.cuda.set_sync_debug_mode("default")
+        counts[trainer.step] = [
+            f"{w.filename}:{w.lineno}" for w in caught if "synchroniz" in str(w.message)
+        ]
+        return going
+
+    monkeypatch.setattr(Trainer, "advance", counted)
+    flags = {"total_training_steps": 100, "log_interval": 10, "save_interval": -1, "microbatch": 4}
+    train(**METHODS[method] | flags | {"precision": precision, "dropout": 0.1})
+    assert counts[100], "the count must see the log's own sync"
+    assert [counts[step] for step in range(92, 100)] == [[]] * 8
+
+
+def test_samples_are_the_cpus(trained, monkeypatch):
+    run = trained(total_training_steps=40)
+    on_gpu = cm.sample(cm.load(run, precision="fp32"), steps=2)
+    monkeypatch.setattr(cm.dist_util.job, "device", torch.device("cpu"))
+    assert (cm.sample(cm.load(run, precision="fp32"), steps=2) - on_gpu).abs().max() < 1e-3
+
+
+def test_low_memory_changes_no_result():
+    flags = METHODS["cd"] | {
+        "precision": "bf16",
+        "deterministic": True,
+        "dropout": 0.1,
+        "preview_interval": 2,
+    }
+    train(out_dir="a", **flags)
+    train(out_dir="b", low_memory=True, **flags)
+    assert difference("a/model000006.pt", "b/model000006.pt") == 0
+    assert difference("a/ema_power0.1_000006.pt", "b/ema_power0.1_000006.pt") < 1e-6
+
+
+def test_compiled_training_and_graphed_sampling():
+    flags = {"precision": "bf16", "training_mode": "edm", "total_training_steps": 20}
+    train(out_dir="run", compile=True, **flags)
+    eager = cm.sample(cm.load("run"), 8, batch_size=4)
+    assert (cm.sample(cm.load("run", compile=True), 8, batch_size=4) - eager).abs().max() < 0.05
+
+
+def test_out_of_memory_names_the_flags():
+    torch.cuda.set_per_process_memory_fraction(0.002)
+    try:
+        attempt(image_size=128, global_batch_size=256, microbatch=-1).refused(
+            "--microbatch", "--low_memory"
+        )
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+def test_more_ranks_than_gpus_is_refused():
+    support.launch(support.script("doctor"), torch.cuda.device_count() + 1).refused("GPU")
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+def test_two_ranks_with_cuda_tensors(sharded):
+    """NCCL needs a GPU for each rank, so with one GPU the ranks share it over gloo."""
+    flags = (
+        TINY | METHODS["cd"] | {"shard_state": sharded, "preview_interval": 3, "optimizer": "radam"}
+    )
+    train(**flags | {"out_dir": "one"})
+    share = "torch.distributed.init_process_group('gloo')" * (torch.cuda.device_count() < 2)
+    code = f"import torch, cm\n{share}\ncm.train(out_dir='two', **{flags})"
+    support.launch([sys.executable, "-c", code], 2, "torchrun").ok()
+    assert difference("one/ema_power0.1_000006.pt", "two/ema_power0.1_000006.pt") < 1e-4
+
+
+def test_own_nccl_group_is_adopted():
+    code = f"import torch, cm\ntorch.distributed.init_process_group('nccl')\ncm.train(**{TINY})"
+    assert "cuda:0" in support.launch([sys.executable, "-c", code], 1, "torchrun").ok().out

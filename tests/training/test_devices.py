@@ -1,0 +1,82 @@
+"""Steps on a stand-in for a GPU other than 0, where a tensor left on another device is an error."""
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from cm import dist_util
+from cm.data.loader import Loader
+from cm.diffusion import plans
+from cm.diffusion.guidance import Guided
+from cm.diffusion.options import SAMPLERS, Guidance, Solver
+from cm.flags import Flags
+from cm.generation.draw import draw, labels_for
+from cm.training import assembly, tasks
+from cm.training.job import Task
+from cm.training.learner import Learner
+from cm.training.meter import Meter
+from cm.training.options import GROUPS
+from cm.training.resolve import resolve
+from tests.support import METHODS, TINY, random_model
+
+DEVICE = torch.device("meta", 1)
+
+
+class OneDevice(TorchDispatchMode):
+    """Plain meta tensors forget their index and accept CPU operands; this mode does neither.
+
+    They also have no values, so a step that reads one back, and would stall a GPU, fails too.
+    """
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        places = {
+            t.device.type for t in tree_leaves((args, kwargs)) if torch.is_tensor(t) and t.ndim
+        }
+        assert len(places) < 2 or func is torch.ops.aten.copy_.default, f"{func} mixes {places}"
+        wanted = kwargs.get("device")
+        assert wanted is None or torch.device(wanted).index != 0, f"{func} asks for device 0"
+        return func(*args, **kwargs)
+
+
+def test_the_stand_in_catches_strays():
+    there = torch.ones(2, 2, device=DEVICE)
+    for stray in (
+        lambda: there @ torch.ones(2, 2),
+        lambda: torch.ones(2, device="meta:0"),
+        there.sum().item,
+    ):
+        with OneDevice(), pytest.raises((AssertionError, RuntimeError)):
+            stray()
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_training_and_sampling_stay_on_the_device(method, monkeypatch):
+    flags = Flags(GROUPS, TINY | METHODS[method] | {"precision": "fp16", "dropout": 0.1})
+    job = resolve(flags, Task("image_train", tasks.images, has_demo=True), "unused", None)
+    monkeypatch.setattr(dist_util.job, "device", DEVICE)
+    model, loader = assembly.first_model(job, DEVICE), Loader(job.dataset, 0, DEVICE)
+    for stage in job.stages[-2:]:
+        learner = Learner(job, stage, assembly.objective(job, stage, model, {}, DEVICE), 6)
+        positions = range(job.batch(stage))
+        with OneDevice():
+            learner.update(loader.get(positions), positions, 0, 0, Meter())
+        assert all(p.grad.is_meta for p in learner.params.values())
+    with OneDevice(), torch.no_grad():
+        plan = plans.plan(model.spec, Solver(steps=2))
+        assert draw(
+            Guided(model), plan, 0, range(2), labels_for(model.spec, (), 0, range(2))
+        ).is_meta
+
+
+@pytest.mark.parametrize("sampler", SAMPLERS)
+def test_every_sampler_stays_on_the_device_under_guidance(sampler):
+    fields = {"discrete": True, "num_classes": 3, "channel_mult": (1,)}
+    model = random_model(learn_sigma=True, **fields).to(DEVICE)
+    guided = Guided(
+        model, Guidance(2.0), classifier=random_model(pool="attention", **fields).to(DEVICE)
+    )
+    plan = plans.plan(model.spec, Solver(sampler, steps=2, s_churn=1))
+    with OneDevice(), torch.no_grad():
+        assert draw(guided, plan, 0, range(2), labels_for(model.spec, (), 0, range(2))).is_meta
