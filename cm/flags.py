@@ -169,6 +169,10 @@ class Flags:
     def __getitem__(self, name: str) -> Any:
         return self.given.get(name, self._suggested.get(name, self.known[name].default))
 
+    def get(self, name: str, otherwise: Any) -> Any:
+        """The given or suggested value, without falling back on the field's default."""
+        return self[name] if name in self else otherwise  # noqa: SIM401
+
     def of(self, group: type) -> dict[str, Any]:
         """The given and suggested values that belong to `group`."""
         return {name: self[name] for name in flags_of(group) if name in self}

@@ -27,13 +27,19 @@ def _blobs() -> Any:
 
 @contextmanager
 def _remote(path: str) -> Iterator[Any]:
+    if not path.startswith(("s3://", "gs://", "az://", "https://")):
+        raise UserError(f"{path} is no address that cm can use. Give an s3://, gs:// or az:// one.")
     if path.startswith("s3://"):
         require("boto3", "s3", "An s3:// path")
     try:
         yield _blobs()
     except Exception as error:
         library = type(error).__module__.partition(".")[0]
-        if library not in ("blobfile", "botocore", "boto3", "s3transfer", "urllib3"):
+        translated = isinstance(error, OSError) and error.errno is None  # no system call failed
+        if (
+            library not in ("blobfile", "botocore", "boto3", "s3transfer", "urllib3")
+            and not translated
+        ):
             raise
         raise UserError(
             f"Cannot reach {path}: {first_line(error)}. Check the address and your credentials."
@@ -195,11 +201,11 @@ def copy(source: str, target: str, durable: bool = True) -> None:
 
 def remove(path: str) -> None:
     """Remove a file if it is there."""
-    with suppress(FileNotFoundError):
-        if is_remote(path):
-            with _remote(path) as blobs:
-                blobs.remove(path)
-        else:
+    if is_remote(path):
+        with _remote(path) as blobs, suppress(FileNotFoundError):
+            blobs.remove(path)
+    else:
+        with suppress(FileNotFoundError):
             os.remove(path)
 
 

@@ -50,7 +50,6 @@ def spec_for(family, flags):
         fixed = {"num_classes": 1000 * flags.get("class_cond", False)}
     if family == "gd_sr":
         values["image_size"] = flags["large_size"]
-        values |= {"channel_mult": "1,1,2,2,4,4"} if flags["large_size"] == 512 else {}
         fixed |= {"cond_channels": 3, "low_res": flags["small_size"]}
     if family == "cm":
         mode = flags.get("training_mode", "edm")

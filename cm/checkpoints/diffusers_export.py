@@ -87,6 +87,7 @@ def config_for(spec: Spec) -> dict[str, Any]:
         "upsample_type": resampling,
         "attention_head_dim": min(_head_sizes(spec)),
         "norm_num_groups": spec.norm_groups,
+        "attn_norm_num_groups": spec.norm_groups,
         "resnet_time_scale_shift": "scale_shift" if spec.use_scale_shift_norm else "default",
         "num_class_embeds": spec.num_classes or None,
         "dropout": spec.dropout,

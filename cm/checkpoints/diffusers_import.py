@@ -122,7 +122,7 @@ def _configs(folder: str, shown: str) -> tuple[str, dict[str, Any]]:
 def _scheduler_fields(diffusers: Any, config: dict[str, Any], folder: str) -> dict[str, Any]:
     name = config.get("_class_name", "")
     if name == "CMStochasticIterativeScheduler":
-        levels = {
+        levels: dict[str, Any] = {
             key: config[key] for key in ("sigma_min", "sigma_max", "sigma_data") if key in config
         }
         return {"kind": "consistency", "boundary": True, "time_scale": TIME_SCALE, **levels}

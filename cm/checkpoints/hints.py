@@ -63,10 +63,9 @@ def _contradiction(spec: Spec, name: str, value: Any, hints: Hints) -> Any:
     if name == "use_new_attention_order" and spec.qkv_rank == 4:
         return None  # consistency_models ignores it
     if name in _HEADS:
-        stated = {key: hints[key] for key in _HEADS if key in hints}
-        other = replace(
-            spec, **({"num_head_channels": -1} if "num_heads" in hints else {}) | stated
-        )
+        stated: dict[str, Any] = {"num_head_channels": -1} if "num_heads" in hints else {}
+        stated |= {key: hints[key] for key in _HEADS if key in hints}
+        other = replace(spec, **stated)
         if spec.heads_by_block() == other.heads_by_block():
             return None
         return ", ".join(f"{key} {getattr(spec, key)}" for key in _HEADS)

@@ -60,11 +60,9 @@ def infer(tensors: Tensors, hints: Hints, path: str) -> Spec:
     levels = fields.pop("attending")
     fields = {name: stated[name] for name in flags_of(Spec) if name in stated} | fields
     height = fields["image_size"].height
-    return Spec(
-        **fields | {"attention_resolutions": tuple(max(1, height >> level) for level in levels)},
-        discrete=discrete,
-        low_res=stated["small_size"] if fields["cond_channels"] else 0,
-    )
+    fields["attention_resolutions"] = tuple(max(1, height >> level) for level in levels)
+    fields["low_res"] = stated["small_size"] if fields["cond_channels"] else 0
+    return Spec(**fields, discrete=discrete)
 
 
 def _revealed(tensors: Tensors, hints: Hints) -> dict[str, Any]:
@@ -82,8 +80,8 @@ def _revealed(tensors: Tensors, hints: Hints) -> dict[str, Any]:
         "channel_mult": tuple(w // base if w % base == 0 else w / base for w in widths),
         "num_res_blocks": depth,
         "attending": [
-            l for l, n in enumerate(firsts) if f"input_blocks.{n}.1.qkv.weight" in tensors
-        ],  # noqa: E741
+            i for i, n in enumerate(firsts) if f"input_blocks.{n}.1.qkv.weight" in tensors
+        ],
         "use_scale_shift_norm": len(tensors["middle_block.0.emb_layers.1.weight"])
         == 2 * widths[-1],
         "qkv_rank": tensors["middle_block.1.qkv.weight"].ndim,

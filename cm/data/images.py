@@ -86,6 +86,7 @@ class Images(Dataset):
             raise UserError(
                 f"--channels {self.channels} does not suit pictures with {seen.channels}. Drop it."
             )
+        self.labels: NDArray[np.int64]
         names, self.labels = found or ((), np.full(len(source), -1))
         if names and (data.num_classes or len(names)) < len(names):
             raise UserError(
@@ -123,9 +124,7 @@ class Images(Dataset):
         return Example(x, int(self.labels[index]), small)
 
     def _fitted(self, index: int, draws: Draws | None) -> Pixels:
-        # Twice the size keeps a reduced JPEG within a grey level or two of a full decode.
-        pixels = self.source.read(index, Size(2 * self.size.height, 2 * self.size.width))
-        pixels = decode.fit(pixels, self.size, draws)
+        pixels = decode.fit(self.source.read(index, self.size), self.size, draws)
         if self._assumed_grey and pixels.shape[2] > 1 and not decode.is_grey(pixels):
             self._assumed_grey = False
             log.warn(
@@ -138,7 +137,7 @@ class Images(Dataset):
 
 def shrink(x: NDArray[np.float32], size: Size) -> NDArray[np.float32]:
     """[C, H, W], by area averaging."""
-    return F.adaptive_avg_pool2d(torch.from_numpy(x.copy()), tuple(size)).numpy()
+    return F.adaptive_avg_pool2d(torch.from_numpy(x.copy()), size).numpy()
 
 
 def statistics(dataset: Dataset) -> tuple[list[float], float]:

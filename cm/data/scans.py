@@ -54,6 +54,7 @@ class Reader:
         """`shape` is the image's, which the mask must match."""
         assert case.mask is not None
         where, mode, palette = self.where(case.mask), "L", ()
+        values: NDArray[Any]
         if case.mask.lower().endswith((".nii", ".gz")):
             values = self._volume(case.mask)[..., 0]
         else:

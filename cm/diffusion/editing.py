@@ -23,7 +23,7 @@ _STEPS = 40
 
 def grey_part(x: Tensor) -> Tensor:
     """Each pixel's orthogonal projection onto the luma direction."""
-    luma = sum(weight * x[:, channel] for channel, weight in enumerate(LUMA))
+    luma = LUMA[0] * x[:, 0] + LUMA[1] * x[:, 1] + LUMA[2] * x[:, 2]
     return torch.stack([luma * (weight / math.hypot(*LUMA) ** 2) for weight in LUMA], dim=1)
 
 

@@ -14,7 +14,7 @@ from cm.errors import UserError
 from cm.nn import runtime as nn_runtime
 from cm.nn.classifier import Classifier
 from cm.nn.diffusers_unet import DiffusersUNet
-from cm.nn.norm import wants_plain
+from cm.nn.norm import allow_forward_mode, wants_plain
 from cm.nn.options import Runtime
 from cm.nn.unet import UNet
 from cm.rng import upload
@@ -119,7 +119,7 @@ def _build(spec: Spec, network: NetworkFactory | None) -> nn.Module:
                 "This model has a network of its author's own. Load it from Python, "
                 "with cm.load(path, network=TheSameClass)."
             )
-        return network(spec)
+        return allow_forward_mode(network(spec))
     if spec.network == "diffusers":
-        return DiffusersUNet(spec.network_config)
+        return allow_forward_mode(DiffusersUNet(spec.network_config))
     return Classifier(spec) if spec.pool else UNet(spec)

@@ -74,7 +74,8 @@ class Spec(Architecture):
     def from_json(cls, text: str) -> Self:
         fields: dict[str, Any] = json.loads(text)
         fields = {k: tuple(v) if isinstance(v, list) else v for k, v in fields.items()}
-        return cls(**fields | {"image_size": Size(*fields["image_size"])})
+        fields["image_size"] = Size(*fields["image_size"])
+        return cls(**fields)
 
 
 @dataclass(frozen=True)

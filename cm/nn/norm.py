@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from cm.nn import gpu_kernels
 
@@ -24,13 +25,22 @@ def plain_kernels() -> Iterator[None]:
     global _plain
     before, _plain = _plain, True
     try:
-        yield
+        with sdpa_kernel(SDPBackend.MATH):  # for networks that are not ours
+            yield
     finally:
         _plain = before
 
 
 def wants_plain() -> bool:
     return _plain
+
+
+def allow_forward_mode(net: nn.Module) -> nn.Module:
+    """For networks that are not ours: torch's group norm has that derivative in one layout only."""
+    for layer in net.modules():
+        if isinstance(layer, nn.GroupNorm):
+            layer.register_forward_pre_hook(lambda _, x: x[0].contiguous() if _plain else None)
+    return net
 
 
 class GroupNorm(nn.Module):

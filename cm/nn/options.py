@@ -48,8 +48,13 @@ class Architecture:
 
     @property
     def widths(self) -> list[int]:
-        multipliers = self.channel_mult or default_channel_mult(self.image_size, self.patch_size)
-        return [int(m * self.num_channels) for m in multipliers]
+        return [int(m * self.num_channels) for m in self._multipliers]
+
+    @property
+    def _multipliers(self) -> tuple[float, ...]:
+        if not self.channel_mult and self.cond_channels and self.image_size == (512, 512):
+            return DEFAULT_CHANNEL_MULT[256]  # as OpenAI's upsampler has it
+        return self.channel_mult or default_channel_mult(self.image_size, self.patch_size)
 
     @property
     def part_major(self) -> bool:
@@ -80,7 +85,7 @@ class Architecture:
 
     def explicit(self) -> Self:
         """The same network, with the multipliers spelt out and only attention that takes effect."""
-        multipliers = self.channel_mult or default_channel_mult(self.image_size, self.patch_size)
+        multipliers = self._multipliers
         height = self.image_size.height // self.patch_size
         return replace(
             self,

@@ -64,8 +64,8 @@ class Ddpm(_Discrete):
             terms = {"loss": count * self.chain.bits(batch.x, t, predicted)}
         else:
             # The error in the network's own output is a multiple of the error in x0.
-            scale = {"noise": sigma**-2, "v": 1 + sigma**-2, "x0": 1.0}[self.model.spec.prediction]
-            mse = scale * squared_error(predicted.x0, batch.x)
+            scales = {"noise": sigma**-2, "v": 1 + sigma**-2, "x0": torch.ones_like(sigma)}
+            mse = scales[self.model.spec.prediction] * squared_error(predicted.x0, batch.x)
             terms = {"loss": mse, "mse": mse}
             if predicted.var_mix is not None:
                 vb = self.chain.bits(batch.x, t, predicted._replace(x0=predicted.x0.detach()))

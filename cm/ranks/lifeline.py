@@ -23,10 +23,14 @@ def die(text: str = "") -> NoReturn:
     """Exit at once. Exit handlers could wait for peers that are gone."""
     with suppress(OSError, ValueError):
         sys.stdout.flush()
-    with suppress(OSError, ValueError):
-        sys.stderr.write(text and text.rstrip("\n") + "\n")
-        sys.stderr.flush()
+    _tell(text)
     os._exit(1)
+
+
+def _tell(text: str) -> None:
+    # Not through sys.stderr, which torch's exception hook swaps for a buffer.
+    with suppress(OSError):
+        os.write(2, (text and text.rstrip("\n") + "\n").encode(errors="replace"))
 
 
 def _death(rank: int) -> str:
@@ -107,9 +111,7 @@ class Hub:
                     reports.append(message.decode(errors="replace"))
         causes = deaths + reports
         if causes:
-            with suppress(OSError):
-                sys.stderr.write(causes[0].rstrip("\n") + "\n")
-                sys.stderr.flush()
+            _tell(causes[0])
         for link in self.links.values():
             with suppress(OSError):
                 link.sendall(_END if causes else _FAREWELL + _END)

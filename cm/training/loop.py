@@ -140,7 +140,7 @@ class Trainer:
             self._save(learner, start, must=bool(stop or broken))
         if broken:
             self._saver.wait()
-            first = next(filter(None, dist_util.all_gather(fault and str(fault))))
+            first = next(filter(None, dist_util.all_gather(str(fault or ""))))
             kept = (
                 f" The run is saved at step {self.step}, in {self.job.out_dir}."
                 if self.step

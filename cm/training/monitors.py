@@ -53,7 +53,8 @@ class Monitors:
 
     def after(self, learner: Learner, step: int, last: bool, run_log: RunLog) -> dict[str, float]:
         """Whatever is due at `step`; `last` is true at the end of a stage."""
-        reporting, found = self._job.reporting, {}
+        reporting = self._job.reporting
+        found: dict[str, float] = {}
 
         def due(interval: int) -> bool:
             return interval > 0 and (last or step % interval == 0)

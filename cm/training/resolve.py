@@ -145,6 +145,11 @@ def _resume_flags(flags: Flags, task: Task, saved: Saved) -> None:
             f"{saved.folder} is a run of {saved.record['command']}, with --{foreign[0]}. "
             f"Continue it with that script, or give {task.command} another --out_dir."
         )
+    if ("training_mode" in before) != (task.objective is None):
+        raise UserError(
+            f"{saved.folder} was trained with another objective. Continue it as it was started, "
+            "or use another --out_dir."
+        )
     if {"precision", "use_fp16"} & flags.given.keys():
         before = {n: v for n, v in before.items() if n not in ("precision", "use_fp16")}
     hints.applied(saved.model.spec, _about_weights(flags, ("training_mode",)), saved.folder)

@@ -21,28 +21,14 @@ def network(flags: Flags, size: Size, on_gpu: bool) -> dict[str, Any]:
     short = min(size)
     chosen = "channel_mult" in flags or "num_channels" in flags
     # On a CPU, folding patches buys four times the width's worth of training.
-    patch = (
-        flags["patch_size"]
-        if "patch_size" in flags
-        else 2
-        if short > 16 and not (on_gpu or chosen)
-        else 1
-    )
+    patch = flags.get("patch_size", 2 if short > 16 and not (on_gpu or chosen) else 1)
     levels, (height, width) = 1, (side // patch for side in size)
     while levels < 6 and min(height, width) >= (12 if levels > 1 else 8):
         if height % 2 + width % 2 and patch * 2 ** (levels - 1) >= 4:
             break
         levels, height, width = levels + 1, height // 2, width // 2
     mult = flags["channel_mult"] or (1, 2, 2, 2, 4, 4)[:levels]
-    channels = (
-        flags["num_channels"]
-        if "num_channels" in flags
-        else 32
-        if short <= 16
-        else 128
-        if on_gpu
-        else 64
-    )
+    channels = flags.get("num_channels", 32 if short <= 16 else 128 if on_gpu else 64)
     heights = [max(1, size.height // patch >> level) for level in range(len(mult))]
     values = {
         "patch_size": patch,
@@ -61,14 +47,14 @@ def run_length(flags: Flags, count: int, on_gpu: bool) -> dict[str, Any]:
     """Minutes on a small set, and up to a few hours on a large one."""
     batch = 128 if on_gpu and count >= 5000 else 64 if count >= 1000 else 32
     images = min(max(200 * count, 64_000), 5_120_000 if on_gpu else 200_000)
-    batch = flags["global_batch_size"] if "global_batch_size" in flags else batch
+    batch = flags.get("global_batch_size", batch)
     return {"global_batch_size": batch, "total_training_steps": max(100, images // batch)}
 
 
 def optimization(flags: Flags, pretrained: bool) -> dict[str, Any]:
     """Rates tuned on short runs, lowered for wider networks and longer runs."""
     total = flags["total_training_steps"] or 100_000
-    name = flags["optimizer"] if "optimizer" in flags else "muon"
+    name = flags.get("optimizer", "muon")
     lr = (4e-3 if name == "muon" else 2e-3) * min(1, 64 / flags["num_channels"]) ** 0.5
     lr *= min(1, 3000 / total) ** 0.5 * (0.1 if pretrained else 1)
     return {

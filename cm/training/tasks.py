@@ -121,5 +121,5 @@ def segmentation_train(flags: Flags) -> None:
         "sigma_log_mean": 1.5,
         "sigma_log_std": 1.5,
     }
-    defaults |= {"tune_log_mean": 1.5, "tune_log_std": 1.5}
+    defaults |= {"tune_log_mean": 1.5, "tune_log_std": 1.5, "sigma_mid": 10}
     train(flags, Task("segmentation_train", masks, family_on_signs="MedSegDiff", defaults=defaults))

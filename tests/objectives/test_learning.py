@@ -18,7 +18,7 @@ from cm.rng import Rng
 from tests.support import gaussian_model
 from tests.vectors import options
 
-STD, STEPS, BATCH = 0.3, 500, 256
+STD, STEPS, BATCH = 0.3, 1500, 64
 
 
 class Gain(torch.nn.Module):
@@ -51,7 +51,7 @@ def learn(flags, teacher, guidance=None, helpers=None):
             objective(Batch(STD * rng.normal("data", (1, 4, 4))), rng, step)[
                 "loss"
             ].mean().backward()
-            optimizer.param_groups[0]["lr"] = 0.04 * (1 - step / stage.steps)
+            optimizer.param_groups[0]["lr"] = 0.02 * (1 - step / stage.steps)
             optimizer.step()
             objective.after_step(step, {})
         helpers = {

@@ -55,13 +55,13 @@ def test_a_killed_rank_ends_the_job(victim):
     assert all(not state.exists() or ") Z " in state.read_text() for state in states)
 
 
-@pytest.mark.parametrize("kind", ["mpiexec", "openmpi", "torchrun"])
-def test_one_ranks_exception_is_shown_once(kind):
+@pytest.mark.parametrize("kind, rank", [("mpiexec", 0), ("openmpi", 1), ("torchrun", 1)])
+def test_one_ranks_exception_is_shown_once(kind, rank):
     Path("faulty.py").write_text(f"""
 import cm, cm.dist_util
 class Faulty(cm.Objective):
     def forward(self, batch, rng, step):
-        if step == 2 and cm.dist_util.rank() == 1:
+        if step == 2 and cm.dist_util.rank() == {rank}:
             raise ValueError("the " + "first cause")
         return {{"loss": self.model(batch.x, 1 + rng.uniform("s"), batch.y).x0.square().mean((1, 2, 3))}}
 cm.train(objective=Faulty, **{LONG})

@@ -144,8 +144,8 @@ def test_fp16_gradients_are_unscaled_for_every_parameter(trained, monkeypatch):
         grads[scale] = [p.grad.clone() for p in learner.params.values()]
 
     monkeypatch.setattr(Learner, "update", at_scale)
-    for precision, scale in (("fp32", 0), ("fp16", 8), ("fp16", 13)):
-        train(init_from=base, precision=precision, total_training_steps=1)
+    for scale in (0, 8, 13):
+        train(init_from=base, precision="fp16" if scale else "fp32", total_training_steps=1)
     for scale in (8, 13):
         for exact, half in zip(grads[0], grads[scale], strict=True):
             assert (exact - half).norm() < 0.05 * exact.norm() + 1e-5

@@ -1,0 +1,53 @@
+import re
+from pathlib import Path
+
+from setuptools import find_packages, setup
+
+ROOT = Path(__file__).parent
+VERSION = re.findall(r'__version__ = "(.+)"', (ROOT / "cm/__init__.py").read_text())[0]
+
+EXTRAS = {
+    "mpi": ["mpich"],
+    "s3": ["blobfile[s3]>=4"],
+    "diffusers": ["diffusers>=0.43"],
+    "features": ["transformers>=5"],
+    "inception": ["torch-fidelity>=0.4"],
+    "nifti": ["nibabel>=5"],
+    "tensorboard": ["tensorboard"],
+}
+TESTED_EXTRAS = [
+    item for name in EXTRAS if name not in ("mpi", "inception") for item in EXTRAS[name]
+]
+TOOLS = [
+    "pytest",
+    "pytest-xdist",
+    "hypothesis",
+    "scipy",
+    "moto[server]",
+    "ruff",
+    "mypy",
+    "import-linter",
+]
+
+setup(
+    name="cm",
+    version=VERSION,
+    description="Train and sample consistency and diffusion image models on one GPU or many",
+    long_description=(ROOT / "README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    license_expression="MIT AND CC-BY-4.0",
+    license_files=["LICENSE", "cm/data/digits.LICENSE"],
+    python_requires=">=3.11",
+    packages=find_packages(include=["cm", "cm.*"]),
+    package_data={"cm": ["py.typed"], "cm.data": ["digits.npz", "digits.LICENSE"]},
+    install_requires=[
+        "torch>=2.11",
+        "numpy>=2",
+        "pillow>=10.1",
+        "blobfile>=4",
+        "mpi4py>=4.1",
+        "filelock",
+    ],
+    extras_require={**EXTRAS, "dev": [*TESTED_EXTRAS, *TOOLS]},
+    entry_points={"console_scripts": ["cm = cm.cli.main:main"]},
+)

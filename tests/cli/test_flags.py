@@ -1,0 +1,161 @@
+import json
+import sys
+from pathlib import Path
+
+import pytest
+
+from cm.cli.commands import COMMANDS
+from cm.cli.parser import parse
+from cm.flags import flags_of, spell
+from cm.training import presets
+from tests import support
+from tests.support import ROOT, cli, words
+from tests.vectors import DEFAULTS, LAYOUTS
+
+# docs/migrating.md lists these.
+CHANGED = {
+    "data_dir",
+    "out_dir",
+    "use_fp16",
+    "classifier_use_fp16",
+    "predict_xstart",
+    "gpu_dev",
+    "data_name",
+}
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_help_explains_every_flag(name):
+    out = cli(name, "--help").ok().out
+    assert (ROOT / f"scripts/{name}.py").exists()
+    for item in flags_of(*COMMANDS[name].groups).values():
+        assert f"--{item.name} " in out
+        assert item.help
+
+
+def test_help_and_flag_errors_never_import_torch():
+    for line in (["--help"], ["--lrr", "1"], ["--lr", "fast"]):
+        result = support.launch(
+            [sys.executable, "-X", "importtime", *support.script("image_train", *line)[1:]]
+        )
+        assert "cm.cli.parser" in result.err
+        assert "torch" not in result.err
+        assert "numpy" not in result.err
+
+
+@pytest.mark.parametrize("program", DEFAULTS)
+def test_every_flag_of_theirs_is_accepted(program):
+    name = program.split("/")[1]
+    stated = {flag: value for flag, value in DEFAULTS[program].items() if value is not None}
+    flags = parse(name, COMMANDS[name], words(**stated))
+    assert len(flags.given) == len(stated)
+
+
+@pytest.mark.parametrize("program", [name for name in DEFAULTS if name.endswith("_train")])
+def test_their_training_defaults_hold(program):
+    name = program.split("/")[1]
+    family = {"image_train": "guided-diffusion", "segmentation_train": "MedSegDiff"}.get(name, name)
+    ours, theirs = parse(name, COMMANDS[name], []), DEFAULTS[program]
+    ours.suggest(presets.FAMILIES[family] | {"class_cond": False})
+    for flag, value in theirs.items():
+        if flag not in CHANGED and value is not None:
+            known = ours.known[COMMANDS[name].renames.get(flag, flag)]
+            assert ours[known.name] == known.parse(value), flag
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_published_flag_sets_and_recipes_build_their_models(name, monkeypatch):
+    from cm.diffusion.model import Model
+    from cm.training import memory
+
+    def count(job):
+        with support.torch.device("meta"):
+            counts.append(sum(p.numel() for p in Model(job.spec).parameters()))
+
+    counts, layout = [], LAYOUTS[name]
+    monkeypatch.setattr(memory, "dry_run", count)
+    monkeypatch.setattr("cm.training.resolve.statistics", lambda _: ([0], 0.5))
+    scripts = {
+        "cm": "cm_train",
+        "gd": "image_train",
+        "gd_sr": "super_res_train",
+        "gd_classifier": "classifier_train",
+    }
+    lines = [
+        layout["flags"],
+        *({"preset": file.removesuffix(".pt")} for file in layout["checkpoints"]),
+    ]
+    for flags in lines:
+        cli(
+            scripts[layout["family"]], dry_run=True, data_dir=ROOT / "cm/data/digits.npz", **flags
+        ).ok()
+    assert counts == [layout["parameters"]] * len(lines)
+
+
+def test_openais_syntax():
+    line = [
+        "--lr=0.5",
+        "--class_cond",
+        "YES",
+        "--num_chan",
+        "8",
+        "--lr",
+        "2e-3",
+        "--gpus",
+        "1,",
+        "--dry_run",
+    ]
+    given = parse("image_train", COMMANDS["image_train"], line).given
+    assert given == {
+        "lr": 0.002,
+        "class_cond": True,
+        "num_channels": 8,
+        "gpus": (1,),
+        "dry_run": True,
+    }
+
+
+@pytest.mark.parametrize(
+    "line, expected",
+    [
+        ("--global_bach_size 4", "Did you mean --global_batch_size"),
+        ("--lr nan", "--lr takes a number"),
+        ("--class_cond maybe", "True or False"),
+        ("--image_size 64x", "64x128"),
+        ("--training_mode cd", "consistency_distillation"),
+        ("--lr", "expected one argument"),
+        ("photos", "belongs to no flag"),
+        ("--config none.json", "not a file"),
+    ],
+)
+def test_bad_lines(line, expected):
+    cli("image_train", *line.split()).refused(expected)
+
+
+@pytest.mark.parametrize(
+    "name, data",
+    [
+        ("a.json", json.dumps({"lr": 0.5, "channel_mult": [1, 2], "seed": 1}).encode("utf-8-sig")),
+        ("a.json", json.dumps({"lr": "0.5", "channel_mult": "1,2"}).encode("utf-16")),
+        ("a.toml", b"# mine\r\nlr = 5e-1\r\nchannel_mult = [1, 2]\r\n"),
+    ],
+)
+def test_the_command_line_beats_the_config_file(name, data):
+    Path(name).write_bytes(data)
+    flags = parse("image_train", COMMANDS["image_train"], ["--seed", "7", "--config", name])
+    assert (flags["lr"], spell(flags["channel_mult"]), flags["seed"]) == (0.5, "1,2", 7)
+
+
+@pytest.mark.parametrize(
+    "text, expected",
+    [
+        ('{"lr": 1, "lr": 2}', "twice"),
+        ('{"lrr": 1}', "--lr?"),
+        ('{"lr": 1,}', "line 1"),
+        ("[]", "one object"),
+        ('{"lr": null}', "needs a value"),
+    ],
+)
+def test_bad_config_files(text, expected):
+    Path("bad.json").write_text(text)
+    cli("image_train", config="bad.json").refused("bad.json", expected)

@@ -1,0 +1,72 @@
+"""The layouts of segmentation data."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from cm.data import cases, scans
+from cm.data.options import Data, Scans
+from cm.data.segmentation import Masks
+from cm.errors import UserError
+from cm.flags import Size
+from tests.support import folder_of
+
+LIST = ",img,seg\n0,Data/é1.jpg,Truth/a.png\n1,Data/b c.jpg,Truth/b.png\n"
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        LIST.encode(),
+        LIST.encode("gbk"),
+        LIST.encode("utf-16"),
+        LIST.replace(",", ";")
+        .replace("/", "\\")
+        .replace("\n", "\r\n;;\r\n\r\n")
+        .encode("utf-8-sig"),
+        ("sep=;\n" + LIST.replace(",", ";")).encode(),
+        '"seg","img"\r"Truth/a.png", "./Data/é1.jpg"\r"Truth/b.png","Data/b c.jpg"'.encode(),
+    ],
+)
+@pytest.mark.parametrize("part", ["Part1", "Part3B"])
+def test_the_list_reads_as_a_spreadsheet_saves_it(data, part):
+    root = folder_of("isic", ["Data/é1.jpg", "Data/b c.jpg", "Truth/a.png", "Truth/b.png"])
+    (root / f"ISBI2016_ISIC_{part}_Training_GroundTruth.csv").write_bytes(data)
+    (root / f"ISBI2016_ISIC_{part}_Test_GroundTruth.csv").write_text(",img,seg\n0,Data/gone.jpg,\n")
+    assert [(c.name, c.mask) for c in cases.find(str(root), "", True)] == [
+        ("b c", "Truth/b.png"),
+        ("é1", "Truth/a.png"),
+    ]
+    with pytest.raises(UserError, match=r"Line 2 .*gone\.jpg"):
+        cases.find(str(root), "ISIC", False)
+
+
+def test_files_pair_by_name_and_faults_are_named():
+    root = folder_of(
+        "set", ["images/10.jpg", "images/9.png", "masks/9_mask.png", "masks/10.png"], channels=1
+    )
+    assert [case.mask for case in cases.find(str(root), "PROMISE12", True)] == [
+        "masks/10.png",
+        "masks/9_mask.png",
+    ]
+    with pytest.raises(UserError, match="distinct values"):
+        Masks(Data(str(root)), Scans())
+    Image.new("L", (9, 8)).save(root / "masks/10.png")
+    with pytest.raises(UserError, match=r"10\.png is 8x9, but its image is 8x8"):
+        Masks(Data(str(root)), Scans())
+    Path(root / "masks/10.png").unlink()
+    with pytest.raises(UserError, match=r"10\.jpg has no mask"):
+        Masks(Data(str(root)), Scans())
+
+
+def test_labels_are_never_interpolated():
+    labels = np.random.default_rng(0).choice([0, 7, 200], (30, 21))
+    for size in (Size(8, 8), Size(64, 48)):
+        assert set(np.unique(scans.fit_labels(labels, size))) == {0, 7, 200}
+
+
+def test_intensities_do_not_depend_on_the_scanners_scale():
+    values = np.random.default_rng(0).gamma(2, size=(40, 40)).astype(np.float32)
+    np.testing.assert_allclose(scans.stretch(values * 900 - 1024), scans.stretch(values), atol=0.01)

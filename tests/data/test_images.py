@@ -1,0 +1,231 @@
+"""Pictures as people have them."""
+
+import io
+import json
+import shutil
+import struct
+import zipfile
+import zlib
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from PIL import Image
+
+from cm.data import classes, decode
+from cm.data.dataset import shuffled
+from cm.data.images import Images, find_classes, survey
+from cm.data.loader import Loader, share
+from cm.data.options import Data
+from cm.data.sources import open_source
+from cm.errors import UserError
+from cm.flags import Size
+from tests import support
+from tests.support import folder_of, picture
+
+QUICK = settings(derandomize=True, max_examples=60, deadline=None, database=None)
+
+
+def dataset(path, size=(8, 8), **flags):
+    source, data = open_source(str(path), "--data_dir"), Data(**flags)
+    return Images(source, data, Size(*size), survey(source), find_classes(source, data, False))
+
+
+def first(path, size=(16, 24)):
+    return dataset(path, size).example(0, np.ones(4)).x
+
+
+RGB, GREY = picture(size=(16, 24)), picture(size=(16, 24), channels=1)
+UPRIGHT = Image.Exif()
+UPRIGHT[0x0112] = 6
+PALETTE = RGB.quantize(64)
+
+
+@pytest.mark.parametrize(
+    "name, image, clean, options, levels",
+    [
+        *((f"a.{kind}", RGB, RGB, {}, 0) for kind in ("PNG", "Bmp", "tif", "TIFF")),
+        ("a.WEBP", RGB, RGB, {"lossless": True}, 0),
+        ("a.JPeG", RGB, RGB, {"quality": 100, "subsampling": 0}, 4),
+        ("a.gif", PALETTE, PALETTE.convert("RGB"), {}, 0),
+        ("grey.gif", GREY, GREY, {}, 0),
+        ("palette.png", PALETTE, PALETTE.convert("RGB"), {}, 0),
+        ("alpha.png", RGB.convert("RGBA"), RGB, {}, 0),
+        (
+            "clear.png",
+            Image.new("RGBA", RGB.size, (9, 9, 9, 0)),
+            Image.new("RGB", RGB.size, "white"),
+            {},
+            0,
+        ),
+        ("grey-alpha.png", GREY.convert("LA"), GREY, {}, 0),
+        ("bits.png", GREY.convert("1"), GREY.convert("1").convert("L"), {}, 0),
+        ("cmyk.jpg", RGB.convert("CMYK"), RGB, {"quality": 100}, 4),
+        ("cmyk.tif", RGB.convert("CMYK"), RGB, {}, 0),
+        *(
+            (f"deep.{kind}", Image.fromarray(np.asarray(GREY) * np.uint16(257)), GREY, {}, 0)
+            for kind in ("png", "tif")
+        ),
+        *(
+            (f"turned.{kind}", RGB.rotate(90, expand=True), RGB, {"exif": UPRIGHT}, 0)
+            for kind in ("png", "tif")
+        ),
+        (
+            "turned.jpg",
+            RGB.rotate(90, expand=True),
+            RGB,
+            {"exif": UPRIGHT, "quality": 100, "subsampling": 0},
+            4,
+        ),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_file_gives_what_its_clean_equivalent_gives(name, image, clean, options, levels):
+    image.save(name, **options)
+    clean.save("clean.png")
+    np.testing.assert_allclose(first(name), first("clean.png"), atol=levels / 127.5 + 1e-6)
+
+
+def test_sixteen_bits_keep_their_range():
+    Image.fromarray(np.array([[0, 100, 101, 65535]], np.uint16)).save("deep.png")
+    np.testing.assert_allclose(
+        first("deep.png", (1, 4))[0, 0], np.array([0, 100, 101, 65535]) / 32767.5 - 1, atol=1e-6
+    )
+
+
+def test_a_reduced_jpeg_decode_is_close_to_the_full_one():
+    picture(size=(400, 600)).save("photo.jpg", quality=90)
+    full = decode.fit(np.asarray(Image.open("photo.jpg")), Size(64, 64))
+    assert np.abs(first("photo.jpg", (64, 64)) - decode.signed(full)).mean() < 1.5 / 127.5
+
+
+def test_every_container_gives_the_same_examples():
+    root = folder_of("set", [f"{label}/{i}.png" for label in (0, 1) for i in range(2)])
+    for litter in (
+        "0/.DS_Store",
+        "0/._0.png",
+        "__MACOSX/0/0.png",
+        "1/Thumbs.db",
+        ".hidden/x.png",
+        "notes.txt",
+    ):
+        (root / litter).parent.mkdir(parents=True, exist_ok=True)
+        (root / litter).write_bytes(b"junk")
+    shutil.make_archive("set", "zip", ".", "set")
+    pixels, labels = np.stack([picture(seed) for seed in range(4)]), np.array([0, 0, 1, 1])
+    np.savez("plain.npz", pixels, labels)
+    np.savez_compressed("packed.npz", images=pixels.transpose(0, 3, 1, 2), labels=labels)
+    np.save("bare.npy", np.asfortranarray(pixels))
+    for path in ("set", "set.zip", "plain.npz", "packed.npz", "bare.npy"):
+        found = dataset(path)
+        x, y, *_ = zip(*(found.example(i, np.ones(4)) for i in range(len(found))), strict=True)
+        np.testing.assert_array_equal(x, decode.signed(pixels))
+        assert list(y) == ([-1] * 4 if path == "bare.npy" else [0, 0, 1, 1])
+
+
+@pytest.mark.parametrize(
+    "paths, names",
+    [
+        (["train/cat/a.png", "train/cats/sub/b.png"], ("cat", "cats")),
+        (["10/a.png", "2/a.png"], ("2", "10")),
+        (["dog_1.png", "dog_2.png", "cat_1.png", "cat_2.png"], ("cat", "dog")),
+        (["IMG_1.png", "IMG_2.png"], None),
+        (["1_a.png", "2_a.png", "3_a.png"], None),
+        (["20240101_1.jpg", "20240101_2.jpg", "20240102_1.jpg", "20240102_2.jpg"], None),
+        (["only/a.png", "only/b.png"], None),
+    ],
+)
+def test_classes_are_inferred(paths, names):
+    found = classes.from_paths(paths, "auto")
+    assert (found and found[0]) == names
+
+
+def test_a_loose_picture_beside_class_folders_is_named(capsys):
+    root = folder_of("set", ["a/0.png", "b/0.png", "cover.png"])
+    assert not dataset(root).traits["num_classes"]
+    assert "cover.png" in capsys.readouterr().err
+    with pytest.raises(UserError, match=r"cover\.png"):
+        dataset(root, class_cond=True)
+
+
+def test_edm_archives_take_labels_from_their_list():
+    with zipfile.ZipFile("edm.zip", "w") as archive:
+        for name in ("00000/a.png", "00001/b.png"):
+            picture().save(data := io.BytesIO(), "PNG")
+            archive.writestr(name, data.getvalue())
+        archive.writestr(
+            "dataset.json", json.dumps({"labels": [["00000/a.png", 2], ["00001/b.png", 0]]})
+        )
+    assert dataset("edm.zip").labels.tolist() == [2, 0]
+
+
+def test_a_huge_picture_is_refused_from_its_header():
+    picture().save(data := io.BytesIO(), "PNG")
+    header = b"IHDR" + struct.pack(">II", 12000, 12000) + data.getvalue()[24:29]
+    Path("huge.png").write_bytes(
+        data.getvalue()[:12] + header + struct.pack(">I", zlib.crc32(header)) + data.getvalue()[33:]
+    )
+    with pytest.raises(UserError, match=r"huge\.png has more than 100,000,000"):
+        dataset("huge.png")
+
+
+@pytest.mark.parametrize(
+    "array, message",
+    [
+        (np.zeros((2, 8, 8), np.float32), "uint8"),
+        (np.zeros((2, 8), np.uint8), "shape"),
+        (np.array([{}]), "pickled"),
+    ],
+)
+def test_arrays_of_unknown_meaning_are_refused(array, message):
+    np.savez("bad.npz", array)
+    with pytest.raises(UserError, match=message):
+        dataset("bad.npz")
+
+
+def test_only_rank_0_lists_the_folder():
+    code = f"""
+import os
+from cm import dist_util
+from cm.data.sources import open_source
+dist_util.setup_dist()
+if dist_util.rank():
+    os.scandir = os.listdir = None
+assert len(open_source({str(folder_of("set", ["a.png", "b/c.png"]))!r}, "")) == 2
+"""
+    support.launch([support.sys.executable, "-c", code], 2).ok()
+
+
+@QUICK
+@given(
+    st.integers(1, 90),
+    st.integers(1, 90),
+    st.integers(1, 30),
+    st.integers(1, 30),
+    st.floats(1e-9, 1 - 1e-9),
+)
+def test_any_picture_fits_any_size(height, width, to_height, to_width, draw):
+    for draws in (None, np.full(4, draw)):
+        fitted = decode.fit(
+            np.zeros((height, width, 1), np.uint8), Size(to_height, to_width), draws
+        )
+        assert fitted.shape == (to_height, to_width, 1)
+
+
+@QUICK
+@given(st.integers(0, 99), st.integers(1, 40), st.integers(1, 50))
+def test_each_epoch_is_a_permutation_and_shares_cover_a_batch(seed, count, ranks):
+    assert sorted(shuffled(seed, count, range(2 * count, 3 * count))) == list(range(count))
+    assert [i for rank in range(ranks) for i in share(count, rank, ranks)] == list(range(count))
+
+
+def test_flips_and_label_dropout_have_their_rates():
+    found = dataset(folder_of("set", ["a/0.png"]), labels="prefix", random_flip=True)
+    batch = Loader(found, 0, torch.device("cpu"), label_dropout=0.2).get(range(2000))
+    assert float((batch.y == -1).float().mean()) == pytest.approx(0.2, abs=0.03)
+    assert float((batch.x == batch.x[0]).flatten(1).all(1).float().mean()) == pytest.approx(
+        0.5, abs=0.04
+    )

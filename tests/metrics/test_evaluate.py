@@ -1,0 +1,201 @@
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import scipy.linalg
+import scipy.spatial
+import scipy.stats
+import torch
+from PIL import Image
+
+from cm.checkpoints import loading
+from cm.data.sources import DEMO
+from cm.generation.search import minimum
+from cm.metrics import distances, summary
+from cm.metrics.features import Extractor
+from tests import support
+from tests.support import cli, train
+
+DIGITS = np.load(DEMO)["arr_0"]
+
+
+class Judge(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = torch.nn.Linear(64, 12)
+
+    def forward(self, x):
+        features = self.layer(x.flatten(1)).tanh()
+        return features, 5 * features[:, :4]
+
+
+@pytest.fixture(scope="module")
+def judge(tmp_path_factory):
+    torch.manual_seed(0)
+    path, shapes = tmp_path_factory.mktemp("judge") / "judge.pt2", ({0: torch.export.Dim("batch")},)
+    torch.export.save(
+        torch.export.export(Judge(), (torch.ones(2, 1, 8, 8),), dynamic_shapes=shapes), path
+    )
+    return path
+
+
+def evaluate(reference, samples, **flags):
+    result = cli("evaluate", reference, samples, json="result.json", **flags).ok()
+    return json.loads(Path("result.json").read_text()), result
+
+
+def test_statistics_against_scipy():
+    a, b = np.random.default_rng(0).normal(size=(2, 300, 6)) @ np.random.default_rng(1).normal(
+        size=(2, 6, 6)
+    )
+    cov_a, cov_b = np.cov(a.T), np.cov(b.T)
+    fd = ((a.mean(0) - b.mean(0)) ** 2).sum() + np.trace(
+        cov_a + cov_b - 2 * scipy.linalg.sqrtm(cov_a @ cov_b).real
+    )
+    assert distances.frechet(
+        *map(torch.tensor, (a.mean(0), cov_a, b.mean(0), cov_b))
+    ) == pytest.approx(fd)
+
+    def kernel(u, v):
+        return (u @ v.T / 6 + 1) ** 3
+
+    off = ~np.eye(300, dtype=bool)
+    kid = kernel(a, a)[off].mean() + kernel(b, b)[off].mean() - 2 * kernel(a, b).mean()
+    assert distances.kernel_distance(torch.tensor(a), torch.tensor(b)) == pytest.approx(kid)
+
+    def covered(points, centres):
+        radii = scipy.spatial.KDTree(centres).query(centres, 4)[0][:, -1]
+        return (scipy.spatial.distance.cdist(points, centres) <= radii).any(1).mean()
+
+    assert distances.precision_recall(torch.tensor(a), torch.tensor(b)) == (
+        covered(b, a),
+        covered(a, b),
+    )
+    p = scipy.special.softmax(a, 1)
+    assert distances.inception_score(torch.tensor(p)) == pytest.approx(
+        np.exp(scipy.stats.entropy(p, p.mean(0), axis=1).mean())
+    )
+
+
+def test_moments_cover_all_images_while_rows_stay_bounded():
+    flat = Extractor("", "", lambda images: (images.flatten(1)[:, 18:22].float(), None))
+    found = summary.summarize(np.array_split(DIGITS, 50), flat, keep=100)
+    np.testing.assert_allclose(found.cov, np.cov(DIGITS.reshape(-1, 64)[:, 18:22].T))
+    assert found.rows.shape == (100, 4)
+    assert torch.equal(
+        found.rows, summary.summarize(np.array_split(DIGITS[::-1].copy(), 7), flat, keep=100).rows
+    )
+
+
+def test_any_container_and_any_ranks_give_the_same_scores(judge):
+    np.savez("set.npz", DIGITS[:101], np.arange(101) % 3)
+    cli("export_png", "set.npz").ok()
+    shutil.make_archive("set", "zip", "set")
+    cli("evaluate", DEMO, save_statistics="stats.npz", features=judge).ok()
+    same, result = evaluate("set", "set.npz", features=judge)
+    assert (same["fd"], same["precision"], same["recall"]) == (0, 1, 1)
+    assert "too few" in result.err
+    assert not same["comparable_with_published_fid"]
+    expected, result = evaluate(DEMO, "set.npz", features=judge)
+    assert "cached" in result.out
+    support.launch(
+        support.script("evaluate", DEMO, "set", features=judge, json="two.json", batch_size=10), 2
+    ).ok()
+    for found in (
+        evaluate("stats.npz", "set.zip", features=judge)[0],
+        json.loads(Path("two.json").read_text()),
+    ):
+        for key in ("fd", "kid", "precision", "recall", "inception_score"):
+            assert found[key] == pytest.approx(expected[key], rel=1e-3), key
+    Image.new("L", (8, 8), 255).save("set/1/000004.png")
+    assert evaluate("set", "set.npz", features=judge)[0]["fd"] > 0, "the cache is stale"
+
+
+def test_a_result_records_how_the_samples_were_made(trained, judge):
+    cli("image_sample", model_path=trained(), out_dir="out", seed=7, steps=2).ok()
+    found, _ = evaluate(DEMO, "out/samples_64x8x8x1.npz", features=judge)
+    expected = {"seed": 7, "sampler": "multistep", "sample_count": 64, "reference_count": 1797}
+    assert expected.items() <= found.items()
+    assert found["checkpoint_sha256"] == loading.load(str(trained()), {}).digest()
+
+
+def test_other_programs_statistics_and_mistakes(judge):
+    np.savez("float.npz", DIGITS / 255)
+    np.savez("bits.npz", DIGITS // 200)
+    np.savez("edm.npz", mu=np.zeros(2048), sigma=np.eye(2048, dtype=np.float16))
+    np.savez("own.npz", DIGITS[:50], mu=np.full(12, 10.0), sigma=np.eye(12))
+    cli("evaluate", DEMO, "float.npz", features=judge).refused("float64", "uint8")
+    cli("evaluate", DEMO, "bits.npz", features=judge).refused("end at 1")
+    cli("evaluate", "edm.npz", DEMO, features=judge).refused("inception")
+    cli("evaluate", DEMO, DEMO, features=judge, image_size=16).refused("(64, 1, 16, 16)")
+    cli("evaluate", DEMO, DEMO, features="no/such-model").refused("no/such-model")
+    found, _ = evaluate("own.npz", DEMO, features=judge)
+    assert found["fd"] > 900, "mu must be used in place of the file's images"
+    assert found["precision"] > 0
+
+
+def test_inception_runs_from_a_local_file():
+    pytest.importorskip("torchvision")
+    module = pytest.importorskip("torch_fidelity.feature_extractor_inceptionv3")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(module, "load_state_dict_from_url", lambda *_, **__: {})
+        patch.setattr(module.FeatureExtractorInceptionV3, "load_state_dict", lambda *_: None)
+        torch.save(module.FeatureExtractorInceptionV3("", ["2048"]).state_dict(), "random.pth")
+    np.save("few.npy", DIGITS[:5])
+    found, _ = evaluate("few.npy", "few.npy", inception_weights="random.pth")
+    assert found["fd"] == pytest.approx(0, abs=1e-4)
+    assert found["inception_score"] >= 1 - 1e-6
+    assert "not those of the published" in found["not_comparable_because"][0]
+
+
+@pytest.mark.hub
+def test_a_hub_model_gives_features():
+    np.save("a.npy", DIGITS[:6])
+    np.save("b.npy", 255 - DIGITS[:6])
+    features = "facebook/dinov2-small"
+    assert (
+        evaluate("a.npy", "a.npy", features=features)[0]["fd"]
+        < 1e-3
+        < evaluate("a.npy", "b.npy", features=features)[0]["fd"]
+    )
+
+
+def test_training_keeps_its_best_checkpoint(judge):
+    flags = {"training_mode": "ict", "eval_interval": 2, "eval_samples": 40, "features": judge}
+    out = train(out_dir="run", **flags).out
+    scores = {
+        int(line.split()[1][:-1]): float(line.split()[3].rstrip(","))
+        for line in out.splitlines()
+        if ": fd " in line
+    }
+    best = json.loads(Path("run/best.json").read_text())["step"]
+    assert list(scores) == [2, 4, 6]
+    assert scores[best] == min(scores.values())
+    assert loading.load("run/best.pt", {}).notes["step"] == best
+    train(out_dir="unwatched", training_mode="ict")
+    assert support.difference("run/model000006.pt", "unwatched/model000006.pt") == 0
+
+
+def test_ternary_search_finds_every_minimum():
+    for right in range(1, 20):
+        assert all(
+            minimum(lambda p, best=best: abs(p - best), 1, right) == best
+            for best in range(1, right + 1)
+        )
+
+
+def test_sampling_uses_what_the_search_found(trained, judge):
+    flags = {
+        "ref_batch": DEMO,
+        "features": judge,
+        "num_samples": 20,
+        "begin": 0,
+        "end": 9,
+        "steps": 10,
+    }
+    out = cli("ternary_search", model_path=trained(), out_dir="found", **flags).ok().out
+    point = int(out.split("ternary_search_results: ")[1].split()[0])
+    cli("image_sample", model_path=trained(), config="found/multistep.json", out_dir="out").ok()
+    assert json.loads(Path("out/samples.json").read_text())["flags"]["ts"] == f"0,{point},9"

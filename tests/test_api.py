@@ -1,0 +1,135 @@
+"""cm from Python, and the promises of a release."""
+
+import inspect
+import json
+import shutil
+import sys
+import threading
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import cm
+from cm import dist_util
+from cm.checkpoints import weights
+from cm.cli.commands import COMMANDS, SHORT_NAMES
+from cm.errors import require
+from cm.flags import flags_of
+from cm.generation.outputs import to_bytes
+from tests import support
+from tests.support import FIXTURES, ROOT, TINY, cli, samples
+
+
+@pytest.mark.parametrize("example", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.stem)
+def test_examples_run_under_mpiexec(example):
+    assert "finished at step 4" in support.launch([sys.executable, str(example), "4"], 2).ok().out
+    assert len(list(Path("runs").glob("*/samples.png"))) == 1
+
+
+def test_sampling_is_the_scripts(trained):
+    cli("image_sample", model_path=trained(), out_dir="out", num_samples=5, steps=2, label=7).ok()
+    np.testing.assert_array_equal(
+        to_bytes(cm.sample(cm.load(trained()), 5, steps=2, label=7)), samples("out")["arr_0"]
+    )
+
+
+def test_own_parts_resume_exactly_and_off_the_main_thread():
+    from examples.own_data import Shapes
+    from examples.own_network import Perceptron
+    from examples.own_objective import Uncertainty
+
+    parts = {"data": Shapes(), "network": Perceptron, "objective": Uncertainty}
+    flags = parts | {"total_training_steps": 4, "save_interval": 2, "global_batch_size": 4}
+    (thread := threading.Thread(target=cm.train, kwargs=flags | {"out_dir": "whole"})).start()
+    thread.join()
+    cm.train(out_dir=support.copy_step("whole", 2, "resumed"), **flags)
+    for name in ("model000004.pt", "state000004.pt"):
+        assert support.difference(f"whole/{name}", f"resumed/{name}") == 0
+    with pytest.raises(cm.UserError, match="network="):
+        cm.load("whole")
+    with pytest.raises(cm.UserError, match="objective"):
+        cm.train(**flags | {"objective": None, "out_dir": "whole", "total_training_steps": 6})
+
+
+def test_mistakes_raise_user_errors(trained):
+    for call, message in [
+        (lambda: cm.train(learning_rate=1), "no flag --learning_rate"),
+        (lambda: cm.train(data=[torch.full((1, 8, 8), 255.0)], **TINY), "Scale it"),
+        (lambda: cm.train(data=[(torch.ones(1, 8, 8), 0)], **TINY), "classes"),
+        (lambda: cm.edit(cm.load(trained()), torch.ones(1, 3, 8, 8), "stroke"), "shape"),
+        (lambda: require("no_such_module", "nifti", "This"), r"pip install .*\[nifti\]"),
+    ]:
+        with pytest.raises(cm.UserError, match=message):
+            call()
+
+
+def surface():
+    """Each public name with its parameters in order, and each command with its flags and choices."""
+    found = {}
+    for module in (cm, dist_util):
+        for name in module.__all__:
+            item = getattr(module, name)
+            keywords = item is cm.Spec or item is cm.UserError
+            found[f"{module.__name__}.{name}"] = (
+                [] if keywords else list(inspect.signature(item).parameters)
+            )
+    for owner, names in (
+        (cm.Rng, "uniform integers normal"),
+        (cm.Model, "forward"),
+        (cm.Objective, "forward after_step"),
+    ):
+        for name in names.split():
+            found[f"cm.{owner.__name__}.{name}"] = list(
+                inspect.signature(getattr(owner, name)).parameters
+            )
+    for name, command in COMMANDS.items():
+        flags = flags_of(*command.groups).values()
+        names = [alias for flag in flags for alias in (flag.name, *flag.aliases)]
+        choices = [f"{flag.name}={choice}" for flag in flags for choice in flag.choices]
+        found[name] = sorted([*names, *choices, *command.renames])
+    return found | {"short names": sorted(SHORT_NAMES)}
+
+
+def test_nothing_public_has_gone():
+    released, now = json.loads((FIXTURES / "public_surface.json").read_text()), surface()
+    for name, items in released.items():
+        if name.startswith("cm."):
+            assert [item for item in now[name] if item in items.split()] == items.split(), name
+        else:
+            assert set(items.split()) <= set(now[name]), name
+
+
+def test_the_cm_command():
+    assert support.launch([sys.executable, "-m", "cm", "--version"]).out == f"cm {cm.__version__}\n"
+    assert "--data_dir" in support.launch([sys.executable, "-m", "cm", "train", "--help"]).out
+    support.launch([sys.executable, "-m", "cm", "trian"]).refused("Did you mean train")
+
+
+@pytest.mark.parametrize("folder", sorted(FIXTURES.glob("format*")), ids=lambda path: path.name)
+def test_files_of_every_format_load_sample_and_resume(folder):
+    shutil.copytree(folder / "run", "run")
+    found = cm.sample(cm.load("run", precision="fp32"), 4, steps=2)
+    np.testing.assert_allclose(found, np.load(folder / "samples.npy"), atol=1e-4)
+    assert "resuming from step 4" in cli("image_train", out_dir="run").ok().out
+    assert support.difference("run/model000006.pt", folder / "finished.pt") < 1e-4
+    cli("image_train", config=folder / "run/config.json", out_dir="again").ok()
+    assert support.difference("again/model000006.pt", folder / "finished.pt") < 1e-4
+    from cm.data.arrays import Arrays
+    from cm.data.mirror import Mirror
+    from cm.metrics import summary
+
+    statistics = summary.read(Arrays(str(folder / "statistics.npz"), Mirror()))
+    assert (statistics.info["count"], statistics.rows.shape) == (20, (20, 4))
+
+
+def test_a_newer_format_is_refused_by_name(trained, monkeypatch):
+    shutil.copytree(trained(), "run")
+    with monkeypatch.context() as patch:
+        patch.setattr(weights, "FORMAT_VERSION", 99)
+        weights.save(weights.described({}, record="{}"), "run/state000006.pt")
+    for result in (support.attempt(out_dir="run"), cli("image_sample", model_path="run")):
+        result.refused("state000006.pt", "version 99", "Upgrade")
+    Path("new.json").write_text('{"format_version": 99}')
+    cli("image_train", config="new.json").refused("new.json", "version 99")

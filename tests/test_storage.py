@@ -1,0 +1,139 @@
+"""Remote paths, against an S3 server on loopback."""
+
+import collections
+import logging
+import signal
+import sys
+import threading
+import uuid
+from pathlib import Path
+
+import pytest
+
+from cm import storage
+from cm.checkpoints import store
+from cm.errors import UserError
+from cm.training import lock
+from tests import support
+from tests.support import TINY, cli, difference, folder_of, script, train
+
+
+class Server:
+    """`gets` counts downloads. An upload whose name ends in `stall` hangs until it is dropped."""
+
+    def __init__(self, app):
+        self.app, self.gets, self.stall = app, collections.Counter(), None
+        self.stalled, self.drop = threading.Event(), threading.Event()
+
+    def __call__(self, request, respond):
+        path, method = request["PATH_INFO"], request["REQUEST_METHOD"]
+        self.gets[path] += method == "GET"
+        if self.stall and method in ("PUT", "POST") and path.endswith(self.stall):
+            request["wsgi.input"].read(1000)
+            self.stalled.set()
+            self.drop.wait(60)
+            respond("400 Bad Request", [])
+            return [b""]
+        return self.app(request, respond)
+
+
+@pytest.fixture(scope="module")
+def server():
+    moto = pytest.importorskip("moto.server")
+    from werkzeug.serving import make_server
+
+    logging.getLogger("werkzeug").disabled = True
+    app = Server(moto.create_backend_app("s3"))
+    listener = make_server("127.0.0.1", 0, app, threaded=True)
+    threading.Thread(target=listener.serve_forever, daemon=True).start()
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in {
+            "AWS_ENDPOINT_URL": f"http://127.0.0.1:{listener.port}",
+            "AWS_ACCESS_KEY_ID": "dummy",
+            "AWS_SECRET_ACCESS_KEY": "dummy",
+            "AWS_DEFAULT_REGION": "us-east-1",
+            "AWS_EC2_METADATA_DISABLED": "true",
+            "NO_PROXY": "127.0.0.1",
+        }.items():
+            patch.setenv(name, value)
+        yield app
+    listener.shutdown()
+    storage._blobs.cache_clear()
+
+
+@pytest.fixture
+def bucket(server):
+    import boto3
+
+    name = f"b{uuid.uuid4().hex}"
+    boto3.client("s3").create_bucket(Bucket=name)
+    return f"s3://{name}"
+
+
+def test_data_teacher_run_and_samples_are_remote_and_read_once(server, bucket):
+    data = folder_of("data", [f"{kind}/{i}.png" for kind in "ab" for i in range(3)])
+    for name in storage.walk(str(data)):
+        storage.copy(str(data / name), f"{bucket}/data/{name}")
+    train(data_dir=data, training_mode="edm", out_dir="teacher")
+    storage.copy("teacher/model000006.pt", f"{bucket}/teacher.pt")
+    remote = TINY | {"data_dir": f"{bucket}/data", "teacher_model_path": f"{bucket}/teacher.pt"}
+    local = TINY | {
+        "data_dir": data,
+        "teacher_model_path": "teacher/model000006.pt",
+        "out_dir": "run",
+    }
+    server.gets.clear()
+    jobs = [("image_train", remote | {"out_dir": f"{bucket}/run"}), ("image_train", local)]
+    support.launch_each(
+        [*jobs, ("image_sample", {"model_path": f"{bucket}/run", "num_samples": 2})], 2
+    )
+    inputs = {
+        path: n for path, n in server.gets.items() if path.endswith((".png", "teacher.pt")) and n
+    }
+    assert list(inputs.values()) == [1] * 7, inputs
+    storage.copy(f"{bucket}/run/model000006.pt", "fetched.pt")
+    assert difference("fetched.pt", "run/model000006.pt") == 0
+    assert {"progress.csv", "samples/samples_2x8x8x3.npz"} <= set(storage.walk(f"{bucket}/run"))
+
+
+def test_a_job_killed_during_an_upload_resumes(server, bucket, monkeypatch):
+    flags = {"training_mode": "edm", "save_interval": 2, "out_dir": f"{bucket}/run"}
+    server.stall = "opt000004.pt"
+    process = support.start(script("image_train", **TINY | flags))
+    assert server.stalled.wait(120), process.output()
+    process.send_signal(signal.SIGKILL)
+    process.wait()
+    server.stall = None
+    server.drop.set()
+    assert store.steps(f"{bucket}/run") == [2]
+    assert not storage.exists(f"{bucket}/run/opt000004.pt")
+    monkeypatch.setattr(lock, "BEAT_SECONDS", 0.1)
+    assert "resuming from step 2" in train(**flags).out
+    train(**flags | {"out_dir": "whole"})
+    storage.copy(f"{bucket}/run/model000006.pt", "fetched.pt")
+    assert difference("fetched.pt", "whole/model000006.pt") == 0
+
+
+def test_a_second_job_in_a_remote_folder_is_refused(bucket, monkeypatch):
+    monkeypatch.setattr(lock, "BEAT_SECONDS", 0.5)
+    with lock.holding(f"{bucket}/run"):
+        support.attempt(out_dir=f"{bucket}/run").refused("Another live job")
+
+
+def test_a_failed_write_leaves_the_old_file(bucket):
+    for path in (f"{bucket}/file", str(Path("local/file").absolute())):
+        storage.write(path, b"old")
+        with pytest.raises(KeyError), storage.writing(path) as file:
+            file.write(b"half")
+            raise KeyError
+        assert storage.read(path) == b"old"
+        assert storage.listdir(storage.split(path)[0]) == ["file"]
+
+
+def test_bad_addresses_get_a_message(bucket, monkeypatch):
+    cli("image_sample", model_path=f"{bucket}/none.pt").refused("does not exist")
+    support.attempt(out_dir=f"{bucket}-missing/run").refused("-missing")
+    cli("image_sample", model_path="ftp://host/model.pt").refused("ftp://host", "s3://")
+    monkeypatch.setitem(sys.modules, "boto3", None)
+    with pytest.raises(UserError, match=r"pip install .*\[s3\]"):
+        storage.exists(bucket)
