@@ -83,7 +83,8 @@ def edit(
     options, spec = Flags((Edit,), {"task": task, **flags}).build(Edit), model.spec
     if images.shape[1:] != spec.shape or not images.is_floating_point() or images.abs().max() > 8:
         raise UserError(
-            f"Give float images in [-1, 1] of shape [B, {spell(spec.shape)}], not {list(images.shape)}."
+            f"Give float images in [-1, 1] of shape [B, {spell(spec.shape)}], not "
+            f"{list(images.shape)}."
         )
     if spec.num_classes and label is None and not spec.label_dropout:
         raise UserError(

@@ -36,7 +36,8 @@ def explain(error: BaseException) -> str:
         "out of memory|can't allocate memory", str(error)
     ):
         return (
-            f"error: Out of memory ({re.split(r'(?<=B)[.] ', first_line(error))[0]}). In training, use "
+            f"error: Out of memory ({re.split(r'(?<=B)[.] ', first_line(error))[0]}). In "
+            "training, use "
             "--microbatch auto, --low_memory True, --use_checkpoint True or --shard_state True, "
             "and --dry_run to plan; in sampling, a lower --batch_size."
         )

@@ -33,11 +33,13 @@ def run(flags: Flags) -> None:
     attend(torch.ones(1, 16, 3 * _HEAD, device=device, dtype=dtype), 1, True, kernel).sum().item()
     launcher = launchers.detect().launcher
     log.say(
-        f"cm {__version__}, Python {platform.python_version()}, torch {torch.__version__}, launcher {launcher}"
+        f"cm {__version__}, Python {platform.python_version()}, torch {torch.__version__}, "
+        f"launcher {launcher}"
     )
     line = (
         f"rank {dist_util.rank()}: host {socket.gethostname()}, device {devices.describe(device)}, "
-        f"MPI library {dist_util.job.mpi_library}, precision {precision}, attention {_KERNELS[kernel]}"
+        f"MPI library {dist_util.job.mpi_library}, precision {precision}, attention "
+        f"{_KERNELS[kernel]}"
     )
     for text in dist_util.gather(line):
         log.say(text)

@@ -38,7 +38,8 @@ def run(name: str, arguments: Sequence[str] | None = None) -> None:
         log.state.rank = launch.rank
         if name not in COMMANDS:
             raise UserError(
-                f"There is no command {name}.{did_you_mean(name, [*COMMANDS, *SHORT_NAMES])} See cm --help."
+                f"There is no command {name}.{did_you_mean(name, [*COMMANDS, *SHORT_NAMES])} "
+                "See cm --help."
             )
         command = COMMANDS[name]
         flags = parse(name, command, sys.argv[1:] if arguments is None else arguments)

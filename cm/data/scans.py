@@ -71,7 +71,8 @@ class Reader:
                 values = np.asarray(picture.convert("L"))[None] > 127  # ringing is not a label
         if shape is not None and values.shape != tuple(shape[:3]):
             raise Unreadable(
-                f"The mask {where} is {_spelt(values.shape)}, but its image is {_spelt(shape[:3])}. "
+                f"The mask {where} is {_spelt(values.shape)}, but its image is "
+                f"{_spelt(shape[:3])}. "
                 "Make them the same size."
             )
         if binary:

@@ -70,7 +70,8 @@ def run(flags: Flags) -> None:
         if task == "invert":
             log.say(f"the regenerated pictures differ by {np.mean(errors):.2f} of 255 on average")
         log.say(
-            f"wrote {storage.join(folder, 'images')}; picture: {storage.join(folder, 'overview.png')}"
+            f"wrote {storage.join(folder, 'images')}; picture: "
+            f"{storage.join(folder, 'overview.png')}"
         )
 
 

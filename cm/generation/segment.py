@@ -119,7 +119,8 @@ def run(flags: Flags) -> None:
             "--out_dir is the data's folder, whose masks would be overwritten. Choose another."
         )
     log.say(
-        f"segmenting {len(cases)} cases: {options.num_ensemble} samples of {plan.calls} network call(s) each"
+        f"segmenting {len(cases)} cases: {options.num_ensemble} samples of {plan.calls} network "
+        "call(s) each"
     )
 
     mine = cases[dist_util.rank() :: dist_util.world_size()]
@@ -163,7 +164,8 @@ def _segment(
             true = reader.mask(case, stack.shape, spec.mask_mode == "binary").labels
             if foreign := sorted(set(np.unique(true).tolist()) - set(spec.mask_values)):
                 raise UserError(
-                    f"{reader.where(case.mask)} has the value {foreign[0]}, but the model knows only "
+                    f"{reader.where(case.mask)} has the value {foreign[0]}, but the model "
+                    "knows only "
                     f"{', '.join(map(str, spec.mask_values))}. Save the masks with those."
                 )
             values = spec.mask_values[1:]  # the lowest is the background

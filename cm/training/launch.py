@@ -36,7 +36,8 @@ def train(flags: Flags, task: Task) -> str:
                 return folder
             if saved and saved.step >= job.total:
                 log.say(
-                    f"{saved.folder} is at step {saved.step} already. Raise --total_training_steps to go on."
+                    f"{saved.folder} is at step {saved.step} already. Raise "
+                    "--total_training_steps to go on."
                 )
                 return saved.folder
             device = dist_util.dev()

@@ -59,11 +59,13 @@ class Trainer:
             dist_util.all_gather(None)  # a launcher may kill rank 0 once another rank exits
         if finished:
             log.say(
-                f"finished at step {self.step}; {self._progress.summary(self.seen)}. The run is in {job.out_dir}"
+                f"finished at step {self.step}; {self._progress.summary(self.seen)}. The run is "
+                f"in {job.out_dir}"
             )
         else:
             log.say(
-                f"stopped at step {self.step}. To go on, run the same command with --out_dir {job.out_dir}"
+                f"stopped at step {self.step}. To go on, run the same command with --out_dir "
+                f"{job.out_dir}"
             )
 
     def _stages(self, loader: Loader) -> bool:

@@ -20,7 +20,7 @@ from cm.diffusion.options import Spec
 from cm.objectives.base import Stage
 from cm.rng import Rng
 from cm.training import assembly
-from cm.training.job import Job
+from cm.training.job import FOREVER, Job
 from cm.training.optimizer import inner_matrices
 
 _USABLE = 0.8  # the rest is for the allocator's gaps, the libraries' workspaces and the context
@@ -150,11 +150,13 @@ def dry_run(job: Job) -> None:
     for stage in job.stages:
         size = microbatch(job, stage, ranks)
         found = estimate(job, stage, size, ranks)
+        length = f" of {stage.steps} steps" if job.total < FOREVER else ""
         parts = ("weights", "gradients", "optimizer", "averages", "activations")
-        log.say(f"stage {stage.name}: {assembly.batch_line(job.batch(stage), ranks, size)}")
+        log.say(f"stage {stage.name}{length}: {assembly.batch_line(job.batch(stage), ranks, size)}")
         log.say(f"  parameters: {found.parameters:,}")
         log.say(f"  FLOPs a step: {found.flops * job.batch(stage):.3e} over all ranks")
         log.say(
-            f"  expected peak memory: {found.peak / 1e9:.3f} GB on each rank's {dist_util.dev().type}"
+            f"  expected peak memory: {found.peak / 1e9:.3f} GB on each rank's "
+            f"{dist_util.dev().type}"
         )
         log.say("    " + ", ".join(f"{part} {getattr(found, part) / 1e9:.3f}" for part in parts))

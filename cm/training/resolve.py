@@ -112,7 +112,8 @@ def lineage(flags: Flags, task: Task, saved: Saved | None) -> tuple[str, dict[st
         "training_mode" in flags or flags["teacher_model_path"] or flags["init_from"]
     ):
         log.say(
-            f"--{signs[0]} is one of guided-diffusion's flags, so this run uses --training_mode ddpm"
+            f"--{signs[0]} is one of guided-diffusion's flags, so this run uses "
+            "--training_mode ddpm"
         )
         return ("" if name else task.family_on_signs), {**preset, "training_mode": "ddpm"}
     return "", preset
@@ -162,7 +163,8 @@ def _resume_flags(flags: Flags, task: Task, saved: Saved) -> None:
             continue
         if name in ("training_mode", "optimizer"):
             raise UserError(
-                f"{saved.folder} holds a run with --{name} {before[name]}, not {value}. Use another "
+                f"{saved.folder} holds a run with --{name} {before[name]}, not {value}. Use "
+                "another "
                 "--out_dir; --init_from starts a new run from its weights."
             )
         log.notice(
@@ -247,7 +249,8 @@ def _same_data(base: Weights, spec: Spec, dataset: Dataset, saved: Saved | None)
         if before != now and (before or name != "class_names"):
             raise UserError(
                 f"The data gives {name} {spell(now)[:200] or 'none'}, but {base.path} has "
-                f"{spell(before)[:200] or 'none'}. {mend if saved else 'Fine-tune it on this data first, with --init_from.'}"
+                f"{spell(before)[:200] or 'none'}. "
+                f"{mend if saved else 'Fine-tune it on this data first, with --init_from.'}"
             )
 
 
@@ -265,7 +268,8 @@ def _options(flags: Flags) -> tuple[Run, Optimization, Reporting, Runtime]:
         and flags["training_mode"] != "progdist"
     ):
         log.warn(
-            f"the learning rate is 0 from step {optimization.lr_anneal_steps} on, by --lr_anneal_steps."
+            f"the learning rate is 0 from step {optimization.lr_anneal_steps} on, by "
+            "--lr_anneal_steps."
         )
     if run.dry_run_ranks and not run.dry_run:
         raise UserError(
@@ -295,7 +299,8 @@ def _check_data(dataset: Dataset, spec: Spec) -> list[float]:
         ratio = max(std, 1e-3) / spec.sigma_data
         suited = f"--sigma_data {max(std, 1e-3):.2g} --sigma_log_mean {math.log(max(std, 1e-3)) - 0.5:.2g}"
         log.say(
-            f"data: standard deviation {std:.2g} against --sigma_data {spec.sigma_data:g}; its own would be {suited}"
+            f"data: standard deviation {std:.2g} against --sigma_data {spec.sigma_data:g}; its "
+            f"own would be {suited}"
         )
         if not 1 / 2.5 < ratio < 2.5:
             log.warn(

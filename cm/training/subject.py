@@ -36,7 +36,8 @@ def run(flags: Flags) -> None:
         options, base = flags.build(SubjectTuning), context.base
         if base is None or not (flags["data_dir"] and options.token and options.class_word):
             raise UserError(
-                "Give --actual_resume MODEL, --data_root PICTURES, --token NAME and --class_word CLASS."
+                "Give --actual_resume MODEL, --data_root PICTURES, --token NAME and "
+                "--class_word CLASS."
             )
         if base.spec.cond_channels or base.spec.pool:
             raise UserError(f"{base.path} is not an image generator. Give another --actual_resume.")

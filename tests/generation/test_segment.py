@@ -12,7 +12,8 @@ from tests import support
 from tests.support import NET, TINY, cli, script, train
 
 MEDSEGDIFF = (
-    "--data_name PROMISE12 --image_size 256 --num_channels 128 --class_cond False --num_res_blocks 2 "
+    "--data_name PROMISE12 --image_size 256 --num_channels 128 --class_cond False "
+    "--num_res_blocks 2 "
     "--num_heads 1 --learn_sigma True --use_scale_shift_norm False --attention_resolutions 16 "
     "--diffusion_steps 1000 --noise_schedule linear --rescale_learned_sigmas False "
     "--rescale_timesteps False --lr 1e-4 --batch_size 8"
