@@ -6,7 +6,8 @@ FLOPs that it had left; the others get all of them. Finished runs are not repeat
 
 import argparse
 import re
-from concurrent.futures import ThreadPoolExecutor
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -17,30 +18,78 @@ import numpy as np
 from cm import config
 from cm.checkpoints import store
 from cm.generation.outputs import write_grid
+from cm.objectives.methods import STARTS_FROM_DIFFUSION
 
-_UNGUIDED = {"guidance_scale": 1}
 METHODS: dict[str, dict[str, Any]] = {
     "ect": {"training_mode": "ect"},
-    "ect-unguided": {"training_mode": "ect"} | _UNGUIDED,
-    "cmt": {"training_mode": "cmt"},
-    "scm": {"training_mode": "scm"},
-    "scm-unguided": {"training_mode": "scm", "distill": False} | _UNGUIDED,
-    "consistency_distillation": {"training_mode": "consistency_distillation"},
-    "progdist": {"training_mode": "progdist"},
     "ict": {"training_mode": "ict"},
     "consistency_training": {"training_mode": "consistency_training"},
+    "edm": {"training_mode": "edm"},
+    "ddpm": {"training_mode": "ddpm", "noise_schedule": "cosine", "prediction": "v"},
+    "ect-unguided": {"training_mode": "ect", "guidance_scale": 1},
+    "cmt": {"training_mode": "cmt"},
+    "scm": {"training_mode": "scm"},
+    "scm-unguided": {"training_mode": "scm", "guidance_scale": 1, "distill": False},
+    "consistency_distillation": {"training_mode": "consistency_distillation"},
+    "progdist": {"training_mode": "progdist"},
 }
-_FROM_SCRATCH = ("ict", "consistency_training")
 
 
-def flops(flags: dict[str, Any]) -> list[float]:
-    """Of each stage."""
-    found = re.findall(
-        r"stage \S+ of (\d+) steps.*?FLOPs a step: (\S+)",
-        common.run("image_train", dry_run=True, **flags),
-        re.S,
-    )
-    return [int(steps) * float(each) for steps, each in found]
+def stages(flags: dict[str, Any]) -> list[tuple[int, float]]:
+    """The steps and FLOPs of each."""
+    plan = common.run("image_train", dry_run=True, **flags)
+    found = re.findall(r"stage \S+ of (\d+) steps.*?FLOPs a step: (\S+)", plan, re.S)
+    return [(int(steps), int(steps) * float(each)) for steps, each in found]
+
+
+class Board:
+    def __init__(self, out: Path, steps: int | None, samples: int) -> None:
+        self.out, self.samples = out, samples
+        self.base = {"preset": "fashion-mnist", "data_dir": out / "train.npz"}
+        self.base |= {"preview_interval": -1} | ({"total_training_steps": steps} if steps else {})
+        (switch, self.teaching), (_, self.tuning) = stages(self.base)
+        self.teacher = out / "ect" / store.file_name("model", switch)
+        self.preset: Future[None] | None = None
+
+    def train(self, name: str) -> None:
+        flags, allowed = self.base | METHODS[name], self.teaching + self.tuning
+        if name != "ect":
+            if flags["training_mode"] in STARTS_FROM_DIFFUSION:
+                flags, allowed = self._taught() | flags, self.tuning
+            trial = sum(flops for _, flops in stages(flags | {"total_training_steps": 1000}))
+            flags["total_training_steps"] = int(1000 * allowed / trial)
+        common.run("image_train", out_dir=self.out / name, **flags)
+
+    def _taught(self) -> dict[str, Any]:
+        """What a run would have after training the preset's teacher for itself."""
+        while not self.teacher.exists():
+            if self.preset is not None and self.preset.done():
+                self.preset.result()
+            time.sleep(1)
+        preset = config.read(str(self.out / "ect/config.json"))
+        return {
+            "teacher_model_path": self.teacher,
+            "lr": preset["lr"] * preset["tune_lr_scale"],
+            "guidance_scale": preset["guidance_scale"],
+        }
+
+    def row(self, name: str) -> None:
+        run = self.out / name
+        if not (run / "calls1").exists():
+            self.train(name)
+        saved = store.steps(str(run))
+        models = dict.fromkeys((1, 2, 18) if name in ("edm", "ddpm") else (1, 2), run)
+        if name == "progdist":  # each stage ends in a model for its own number of steps
+            two = max(s for s in saved if store.read(str(run), s).record["stage"] == "progdist-2")
+            models[2] = run / store.file_name("ema_power0.05_", two)
+        files = {
+            k: fashion.sample(run / f"calls{k}", count=self.samples, model_path=model, steps=k)
+            for k, model in models.items()
+        }
+        scores = {f"fd_{k}": fashion.distance(self.out, file) for k, file in files.items()}
+        common.report(method=name, updates=saved[-1], **scores)
+        shown = [np.load(files[k])["arr_0"][:10] for k in (1, max(files))]
+        write_grid(str(self.out / f"{name}.png"), np.concatenate(shown), 20)
 
 
 def main() -> None:
@@ -48,52 +97,18 @@ def main() -> None:
     parser.add_argument("methods", nargs="*", help=", ".join(METHODS))
     parser.add_argument("--out", type=Path, default=Path("results/fashion"))
     parser.add_argument("--jobs", type=int, default=1, help="methods to train at once")
+    parser.add_argument("--steps", type=int, help="of the preset, for another budget")
+    parser.add_argument("--samples", type=int, default=2000)
     args = parser.parse_args()
     fashion.prepare(args.out)
-    base = {"preset": "fashion-mnist", "data_dir": args.out / "train.npz", "preview_interval": -1}
-    if not (args.out / "preset").exists():
-        common.run("image_train", out_dir=args.out / "preset", **base)
-    preset, budget = config.read(str(args.out / "preset/config.json")), flops(base)
-    teacher = args.out / "preset" / store.file_name("model", preset["pretrain_steps"])
-
-    def row(name: str) -> None:
-        run, flags = args.out / name, base | METHODS[name]
-        if flags["training_mode"] == preset["training_mode"] and len(METHODS[name]) == 1:
-            run = args.out / "preset"
-        elif not (run / "step1").exists():
-            allowed = sum(budget)
-            if name not in _FROM_SCRATCH:
-                flags |= {
-                    "teacher_model_path": teacher,
-                    "lr": preset["lr"] * preset["tune_lr_scale"],
-                }
-                allowed -= budget[0]
-            steps = int(1000 * allowed / sum(flops(flags | {"total_training_steps": 1000})))
-            common.run("image_train", out_dir=run, total_training_steps=steps, **flags)
-        last = store.steps(str(run))[-1]
-        models = {1: run, 2: run}
-        if name == "progdist":  # each stage ends in a model for its own number of steps
-            two = max(
-                s
-                for s in store.steps(str(run))
-                if store.read(str(run), s).record["stage"] == "progdist-2"
-            )
-            models[2] = run / store.file_name("ema_power0.05_", two)
-        files = [
-            fashion.sample(run / f"step{k}", model_path=model, steps=k)
-            for k, model in models.items()
-        ]
-        one, two_steps = (fashion.distance(args.out, file) for file in files)
-        common.report(method=name, updates=last, fd_one_step=one, fd_two_steps=two_steps)
-        write_grid(
-            str(args.out / f"{name}.png"),
-            np.concatenate([np.load(f)["arr_0"][:10] for f in files]),
-            20,
-        )
-
-    common.report(hardware=common.hardware(), flops=sum(budget), of_which_teacher=budget[0])
+    board, names = Board(args.out, args.steps, args.samples), args.methods or METHODS
+    common.report(hardware=common.hardware(), teaching=board.teaching, tuning=board.tuning)
     with ThreadPoolExecutor(args.jobs) as pool:
-        list(pool.map(row, args.methods or METHODS))
+        if "ect" in names or not (args.out / "ect").exists():
+            board.preset = pool.submit(board.row, "ect")
+        rows = [pool.submit(board.row, name) for name in names if name != "ect"]
+    for row in filter(None, (board.preset, *rows)):
+        row.result()
 
 
 if __name__ == "__main__":

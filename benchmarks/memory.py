@@ -15,7 +15,9 @@ from typing import Any
 
 import common
 
-from cm.training.presets import PRESETS
+from cm.flags import spell
+from cm.nn.options import DEFAULT_CHANNEL_MULT
+from cm.training.presets import FAMILIES, PRESETS
 
 _IMAGENET = {"preset": "cd_imagenet64_l2", "global_batch_size": 4}
 _LSUN = {"preset": "cd_bedroom256_l2", "global_batch_size": 2}
@@ -42,20 +44,25 @@ def resident(key):
 cm.train(global_batch_size=1, total_training_steps=9, out_dir=sys.argv[2] + "-warm")
 before = resident("RssAnon") + resident("RssFile")
 cm.train(**json.loads(sys.argv[1]), out_dir=sys.argv[2])
-print("peak", torch.cuda.max_memory_allocated() if torch.cuda.is_available() else resident("VmHWM") - before)
+on_gpu = torch.cuda.is_available()
+print("peak", torch.cuda.max_memory_allocated() if on_gpu else resident("VmHWM") - before)
 """
 
 
 def measure(name: str, folder: Path, counted_only: bool) -> None:
     flags = dict(CASES[name])
     if "preset" in flags:
-        flags = PRESETS[flags.pop("preset")][1] | flags
-        del flags["use_fp16"]
-        flags |= {"optimizer": "radam", "patch_size": 1, "microbatch": -1, "pretrain_steps": 0}
+        # Spelt out, because the demo's images stand in and a preset would ask for its own.
+        family, preset = PRESETS[flags.pop("preset")]
+        flags = FAMILIES[family] | preset | flags
+        flags["channel_mult"] = spell(DEFAULT_CHANNEL_MULT[flags["image_size"]])
+        del flags["use_fp16"], flags["num_classes"]
     flags |= {"channels": 3, "preview_interval": -1, "save_interval": -1}
     flags |= {"num_classes": 1000} if flags.get("class_cond") else {}
-    forecast = re.findall(r"peak memory: (\S+)", common.run("image_train", dry_run=True, **flags))
-    figures: dict[str, Any] = {"case": name, "forecast_gb": float(forecast[-1])}
+    plan = common.run("image_train", dry_run=True, **flags)
+    parameters, forecast = (re.findall(f"{k}: (\\S+)", plan)[-1] for k in ("parameters", "memory"))
+    figures: dict[str, Any] = {"case": name, "parameters": parameters}
+    figures["forecast_gb"] = float(forecast)
     if not counted_only:
         line = [sys.executable, "-c", _STEPS, json.dumps(flags), str(folder / name)]
         peak = int(common.measured(line)[0].split()[-1]) / 1e9

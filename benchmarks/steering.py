@@ -110,10 +110,10 @@ def main() -> None:
     parser.add_argument("parts", nargs="*", help=", ".join(parts))
     parser.add_argument("--out", type=Path, default=Path("results/fashion"))
     args = parser.parse_args()
-    step = config.read(str(args.out / "preset/config.json"))["pretrain_steps"]
+    step = config.read(str(args.out / "ect/config.json"))["pretrain_steps"]
     common.report(hardware=common.hardware())
     for name in args.parts or parts:
-        parts[name](args.out, args.out / "preset" / store.file_name("model", step))
+        parts[name](args.out, args.out / "ect" / store.file_name("model", step))
 
 
 if __name__ == "__main__":

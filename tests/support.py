@@ -30,10 +30,10 @@ NET = {"num_channels": 16, "channel_mult": "1,2", "num_res_blocks": 1, "num_head
 TINY = NET | {"global_batch_size": 6, "total_training_steps": 6, "preview_interval": -1}
 TINY |= {"precision": "fp32", "norm_groups": 4}
 METHODS = {
-    "ect": {},
-    "ecd": {"training_mode": "ect", "guidance_scale": 1.5},
+    "ect": {"guidance_scale": 1},
+    "ecd": {},
     "cmt": {"training_mode": "cmt", "trajectory_steps": 2},
-    "sct": {"training_mode": "scm"},
+    "sct": {"training_mode": "scm", "distill": False},
     "scd": {"training_mode": "scm", "distill": True},
     "ict": {"training_mode": "ict"},
     "cd": {"training_mode": "consistency_distillation", "start_ema": 0.9},

@@ -19,7 +19,8 @@ from cm.rng import Rng
 class Consistency(Taught):
     """w·d(f(x, sigma), f_target(x', sigma')), with x' one step down the same trajectory.
 
-    The step follows the teacher, or without one the data. Without a target, f is its own.
+    The step follows the teacher (by Heun's rule if `second_order`), or without one the data.
+    Without a target, f is its own.
     """
 
     def __init__(
@@ -32,10 +33,12 @@ class Consistency(Taught):
         guide: Model | None,
         target: Model | None = None,
         target_rate: Callable[[int], float] = lambda step: 0.0,
+        second_order: bool = False,
     ) -> None:
         super().__init__(model, teacher, guidance, guide)
         self.weight_schedule, self.distance = method.weight_schedule, Distance(method)
         self.pairs, self.target, self.target_rate = pairs, target, target_rate
+        self.second_order = second_order
 
     def forward(self, batch: Batch, rng: Rng, step: int) -> dict[str, Tensor]:
         sigma, lower = self.pairs(rng, step)
@@ -45,7 +48,7 @@ class Consistency(Taught):
             if self.teacher is None:
                 neighbour = batch.x + per_image(lower) * noise
             else:
-                neighbour = self.heun(x, sigma, lower, batch)
+                neighbour = (self.heun if self.second_order else self.euler)(x, sigma, lower, batch)
             # f(x, 0) = x, but ln 0 would poison the pass, so those rows get a dummy level.
             target = self.model if self.target is None else self.target
             aim = target(neighbour, torch.where(lower > 0, lower, sigma), batch.y, batch.image).x0

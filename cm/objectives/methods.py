@@ -19,13 +19,15 @@ from cm.objectives.options import Method
 from cm.objectives.trajectories import MidTraining, Progressive
 
 _ROBUST = {"loss_norm": "pseudo-huber", "weight_schedule": "gap"}
-_ECT = _ROBUST | {"tune_log_mean": -0.4, "tune_log_std": 1.8, "ect_end_ratio": 32}
+# Higher than EDM's levels, because a short run must also learn the coarse shapes.
+_TEACH = {"sigma_log_mean": -0.5, "sigma_log_std": 1.4}
+_ECT = _TEACH | _ROBUST | {"tune_log_mean": -0.4, "tune_log_std": 1.8, "ect_end_ratio": 32}
 DEFAULTS: dict[str, dict[str, Any]] = {
     "ect": _ECT,
     "cmt": _ECT | {"ect_start_ratio": 16, "trajectory_steps": 8},
-    "scm": {"tune_log_mean": -0.4, "tune_log_std": 1.6},
+    "scm": _TEACH | {"tune_log_mean": -0.4, "tune_log_std": 1.6},
     "ict": _ROBUST | {"start_scales": 10, "end_scales": 1280},
-    "consistency_distillation": {"weight_schedule": "uniform", "start_scales": 18},
+    "consistency_distillation": _TEACH | _ROBUST | {"start_scales": 18},
     "consistency_training": {
         "weight_schedule": "uniform",
         "target_ema_mode": "adaptive",
@@ -34,8 +36,8 @@ DEFAULTS: dict[str, dict[str, Any]] = {
         "start_scales": 2,
         "end_scales": 150,
     },
-    "progdist": {"scale_mode": "progdist", "start_scales": 8, "weight_schedule": "truncated-snr"},
-    "edm": {"schedule_sampler": "lognormal"},
+    "progdist": _TEACH | {"scale_mode": "progdist", "start_scales": 8, "weight_schedule": "truncated-snr"},
+    "edm": _TEACH | {"schedule_sampler": "lognormal"},
     "ddpm": {},
 }
 """For lines that take no defaults from one of OpenAI's programs."""
@@ -43,6 +45,7 @@ DEFAULTS: dict[str, dict[str, Any]] = {
 STARTS_FROM_DIFFUSION = ("ect", "cmt", "scm", "consistency_distillation", "progdist")
 ENDLESS = ("edm", "ddpm")
 PRETRAIN_SHARE = 0.6
+TEACHER_GUIDANCE = 1.4  # where a run trains its own teacher on classes
 _MIDTRAIN_SHARE = 0.4
 
 
@@ -155,6 +158,7 @@ def _openai(method: Method, guidance: Guidance, steps: int) -> list[Stage]:
             helpers.get("guide"),
             target=helpers["target"] if "target" in helpers else frozen(model),
             target_rate=lambda step: curricula.target_rate_and_scales(method, step, steps)[0],
+            second_order=True,
         )
 
     return [Stage(method.training_mode, steps, make)]

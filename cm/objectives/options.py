@@ -30,7 +30,7 @@ class Method:
         only=("ect", "scm", "consistency_distillation", "progdist"),
     )
     tune_lr_scale: float = flag(
-        0.3, "--lr is multiplied by this after pre-training", positive=True, only=("pretrain",)
+        0.6, "--lr is multiplied by this after pre-training", positive=True, only=("pretrain",)
     )
     distill: bool | None = flag(
         None,

@@ -74,7 +74,7 @@ def resolve(flags: Flags, task: Task, out_dir: str, saved: Saved | None) -> Job:
     chosen |= flags.suggest(sizing.run_length(flags, len(dataset), on_gpu))
     chosen |= flags.suggest(sizing.optimization(flags, pretrained=base is not None))
     chosen |= flags.suggest({"microbatch": "auto"} if math.prod(size) > 32 * 32 else {})
-    chosen |= staging.complete(flags, task, family, base, helpers)
+    chosen |= staging.complete(context, task, helpers, bool(dataset.traits["num_classes"]))
     if chosen:
         log.say(f"chosen for this data and device: {as_line(chosen)}")
 

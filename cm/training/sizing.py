@@ -28,7 +28,7 @@ def network(flags: Flags, size: Size, on_gpu: bool) -> dict[str, Any]:
             break
         levels, height, width = levels + 1, height // 2, width // 2
     mult = flags["channel_mult"] or (1, 2, 2, 2, 4, 4)[:levels]
-    channels = flags.get("num_channels", 32 if short <= 16 else 128 if on_gpu else 64)
+    channels = flags.get("num_channels", 32 if short <= 16 else 128 if on_gpu else 48)
     heights = [max(1, size.height // patch >> level) for level in range(len(mult))]
     values = {
         "patch_size": patch,
@@ -37,6 +37,8 @@ def network(flags: Flags, size: Size, on_gpu: bool) -> dict[str, Any]:
         "num_res_blocks": 2 if on_gpu and short > 16 else 1,
         "attention_resolutions": [h for h in heights[1:] if h <= (16 if on_gpu else 8)],
     }
+    if channels < 64:  # a group of one channel would erase that channel's mean
+        values["norm_groups"] = 8
     if "num_heads" not in flags:
         sizes = [s for s in (32, 16, 8, 4, 2, 1) if not any(int(m * channels) % s for m in mult)]
         values["num_head_channels"] = sizes[0]
@@ -55,8 +57,8 @@ def optimization(flags: Flags, pretrained: bool) -> dict[str, Any]:
     """Rates tuned on short runs, lowered for wider networks and longer runs."""
     total = flags["total_training_steps"] or 100_000
     name = flags.get("optimizer", "muon")
-    lr = (4e-3 if name == "muon" else 2e-3) * min(1, 64 / flags["num_channels"]) ** 0.5
-    lr *= min(1, 3000 / total) ** 0.5 * (0.1 if pretrained else 1)
+    lr = (4e-3 if name == "muon" else 2e-3) * min(2, 64 / flags["num_channels"]) ** 0.5
+    lr *= min(1, 3000 / total) ** 0.5 * (1 if not pretrained else 0.1 if flags["init_from"] else 0.3)
     return {
         "optimizer": name,
         "lr": float(f"{lr:.2g}"),

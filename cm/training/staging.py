@@ -11,7 +11,7 @@ from cm.flags import Flags, flags_of
 from cm.objectives import methods
 from cm.objectives.base import Stage
 from cm.objectives.options import Method
-from cm.training.job import FOREVER, Task
+from cm.training.job import FOREVER, Context, Task
 from cm.training.resume import Saved
 
 
@@ -23,9 +23,10 @@ def choose_mode(flags: Flags, task: Task, beneath: Mapping[str, Any], base: Weig
 
 
 def complete(
-    flags: Flags, task: Task, family: str, base: Weights | None, helpers: Mapping[str, Weights]
+    context: Context, task: Task, helpers: Mapping[str, Weights], has_classes: bool
 ) -> dict[str, Any]:
     """Fill in the method's defaults, and return those that depend on the run."""
+    flags, family, base = context.flags, context.family, context.base
     if task.objective is not None:
         return {}
     mode, total = flags["training_mode"], flags["total_training_steps"]
@@ -52,8 +53,12 @@ def complete(
             {"pretrain_steps": int(methods.PRETRAIN_SHARE * total) * teaches_itself}
         )
     chosen |= flags.suggest(methods.lengths(flags.build(Method), total))
-    if flags["pretrain_steps"] and flags["guidance_scale"] != 1 and "guide" not in helpers:
-        chosen |= flags.suggest({"label_dropout": 0.1})
+    if mode in methods.STARTS_FROM_DIFFUSION and flags["pretrain_steps"] and "guide" not in helpers:
+        declined = flags["distill"] is False or flags.given.get("label_dropout") == 0
+        if has_classes and not (family or declined):
+            chosen |= flags.suggest({"guidance_scale": methods.TEACHER_GUIDANCE})
+        if flags["guidance_scale"] != 1:
+            chosen |= flags.suggest({"label_dropout": 0.1})
     return chosen
 
 
