@@ -22,9 +22,7 @@ class Spec(Architecture):
 
     sigma_min: float = flag(0.002, "lowest noise level", positive=True)
     sigma_max: float = flag(80.0, "highest noise level", positive=True)
-    sigma_mid: float = flag(
-        1.5, "noise level of a consistency model's second call", positive=True
-    )
+    sigma_mid: float = flag(1.5, "noise level of a consistency model's second call", positive=True)
     sigma_data: float = flag(0.5, "the data's standard deviation", positive=True, only=_EDM)
     time_scale: float = flag(
         0.25, "the network's time input is this times ln(sigma)", positive=True, only=_EDM

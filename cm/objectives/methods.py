@@ -36,7 +36,8 @@ DEFAULTS: dict[str, dict[str, Any]] = {
         "start_scales": 2,
         "end_scales": 150,
     },
-    "progdist": _TEACH | {"scale_mode": "progdist", "start_scales": 8, "weight_schedule": "truncated-snr"},
+    "progdist": _TEACH
+    | {"scale_mode": "progdist", "start_scales": 8, "weight_schedule": "truncated-snr"},
     "edm": _TEACH | {"schedule_sampler": "lognormal"},
     "ddpm": {},
 }
