@@ -1,4 +1,4 @@
-"""Kills a two-rank run at random moments, and checks that it ends with the unbroken run's weights."""
+"""Kills a two-rank run at random moments. It must end with the unbroken run's weights."""
 
 import argparse
 import contextlib

@@ -1,4 +1,4 @@
-"""cm from Python. Keyword `flags` are those of the scripts; under a launcher, all ranks must call."""
+"""cm from Python. Keyword `flags` are the scripts'; under a launcher, all ranks must call."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -50,7 +50,7 @@ def sample(
     batch_size: int | None = None,
     **flags: Any,
 ) -> Tensor:
-    """[count, C, H, W] in [-1, 1], on the CPU. `label` is a class name or index, or several in turn."""
+    """[count, C, H, W] in [-1, 1], on the CPU. `label`: class names or indices, used in turn."""
     parsed, spec = _flags((Solver, Guidance, ClassifierSource), flags), model.spec
     setup.check_generator(spec, "This")
     if count < 1 or (batch_size or 1) < 1:
@@ -147,10 +147,6 @@ def _flags(groups: Sequence[type], values: dict[str, Any]) -> Flags:
 
 
 def _names(label: Label) -> list[str]:
-    return (
-        []
-        if label is None
-        else [str(label)]
-        if isinstance(label, str | int)
-        else list(map(str, label))
-    )
+    if label is None:
+        return []
+    return [str(label)] if isinstance(label, str | int) else list(map(str, label))

@@ -35,9 +35,9 @@ def explain(error: BaseException) -> str:
     if isinstance(error, MemoryError) or re.search(
         "out of memory|can't allocate memory", str(error)
     ):
+        gist = re.split("(?<=B)[.] ", first_line(error))[0]
         return (
-            f"error: Out of memory ({re.split(r'(?<=B)[.] ', first_line(error))[0]}). In "
-            "training, use "
+            f"error: Out of memory ({gist}). In training, use "
             "--microbatch auto, --low_memory True, --use_checkpoint True or --shard_state True, "
             "and --dry_run to plan; in sampling, a lower --batch_size."
         )

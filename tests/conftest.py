@@ -36,7 +36,7 @@ def isolated(request, tmp_path, monkeypatch):
 
 @pytest.fixture(scope="session")
 def trained(tmp_path_factory):
-    """`trained(**flags)` is the folder of a tiny finished run on the demo data. Do not change it."""
+    """`trained(**flags)` is the folder of a tiny finished demo run. Do not change it."""
     made = {}
 
     def get(script="image_train", **flags):

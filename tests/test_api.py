@@ -66,7 +66,7 @@ def test_mistakes_raise_user_errors(trained):
 
 
 def surface():
-    """Each public name with its parameters in order, and each command with its flags and choices."""
+    """Each public name with its parameters in order, and each command's flags and choices."""
     found = {}
     for module in (cm, dist_util):
         for name in module.__all__:

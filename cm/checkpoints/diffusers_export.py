@@ -50,7 +50,7 @@ def _obstacle(spec: Spec) -> str:
     checks = {
         "it is a classifier, or takes a condition image": spec.pool or spec.cond_channels,
         "its network is your own": spec.network == "custom",
-        "its pipelines take discrete-time diffusion models and continuous-time consistency models": (
+        "its pipelines take only discrete-time diffusion and continuous-time consistency": (
             spec.kind != ("diffusion" if spec.discrete else "consistency")
         ),
         "it has no --patch_size": spec.patch_size > 1,

@@ -1,4 +1,4 @@
-"""Power-function averages, and any width of them after training (Karras et al. 2024, appendix C)."""
+"""Power-function averages of any width, made after training (Karras et al. 2024, appendix C)."""
 
 from functools import cache
 

@@ -107,7 +107,7 @@ def write(checkpoint: Checkpoint, files: Mapping[str, Mapping[str, Any]]) -> Non
 
 
 def prune(folder: str, keep: int, current: int) -> None:
-    """Keep `keep` checkpoints up to `current`. Files that are part of none are not ours to remove."""
+    """Keep `keep` checkpoints up to `current`. Files outside any checkpoint stay."""
     found = roles_by_step(folder)
     for step in [s for s, roles in found.items() if "state" in roles and s <= current][:-keep]:
         for role in sorted(found[step], key=lambda role: role != "state"):

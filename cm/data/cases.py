@@ -100,9 +100,8 @@ def _modality(path: str) -> str | None:
 def _brats(files: Sequence[str]) -> list[Case]:
     folders: dict[str, dict[str, str]] = defaultdict(dict)
     for name in files:
-        if (kind := _modality(name)) and folders[posixpath.dirname(name)].setdefault(
-            kind, name
-        ) != name:
+        kind = _modality(name)
+        if kind and folders[posixpath.dirname(name)].setdefault(kind, name) != name:
             raise UserError(
                 f"{name} is a second {kind} volume in its folder. Keep one case in each."
             )

@@ -74,7 +74,7 @@ def mirrored(array: NDArray[np.float32], draws: Draws) -> NDArray[np.float32]:
 
 
 class Cache:
-    """Keeps the first gigabyte of decoded pictures. With shuffled epochs, evicting gains nothing."""
+    """The first gigabyte of decoded pictures. With shuffled epochs, evicting gains nothing."""
 
     def __init__(self) -> None:
         self._items: dict[Hashable, Any] = {}

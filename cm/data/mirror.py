@@ -28,7 +28,7 @@ class Mirror:
         return self.made(path, lambda target: storage.copy(path, target, durable=False))
 
     def made(self, key: str, make: Callable[[str], None]) -> str:
-        """The file that `make` writes, once for each key. It keeps the key's last part as a name."""
+        """The file that `make` writes, once for each key. It is named after the key's end."""
         digest = hashlib.sha256(key.encode()).hexdigest()[:32]
         target = os.path.join(self._folder, f"{digest}-{os.path.basename(key)[-100:]}")
         if not os.path.exists(target):

@@ -72,8 +72,7 @@ class Reader:
         if shape is not None and values.shape != tuple(shape[:3]):
             raise Unreadable(
                 f"The mask {where} is {_spelt(values.shape)}, but its image is "
-                f"{_spelt(shape[:3])}. "
-                "Make them the same size."
+                f"{_spelt(shape[:3])}. Make them the same size."
             )
         if binary:
             return Mask((values > 0).astype(np.int32))

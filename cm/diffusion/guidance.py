@@ -40,7 +40,7 @@ def check(spec: Spec, guidance: Guidance, guide: Spec | None) -> None:
 
 @dataclass(frozen=True)
 class Guided:
-    """A model with classifier-free guidance or autoguidance (Karras et al. 2024), or a classifier."""
+    """A model under classifier-free guidance, autoguidance (Karras et al. 2024) or a classifier."""
 
     model: Model
     guidance: Guidance = field(default_factory=Guidance)

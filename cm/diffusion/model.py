@@ -23,7 +23,7 @@ NetworkFactory = Callable[[Spec], nn.Module]
 
 
 class Prediction(NamedTuple):
-    """`var_mix` blends the two log variances; `grad` is a classifier's gradient with respect to x."""
+    """`var_mix` blends the two log variances; `grad` is a classifier's gradient in x."""
 
     x0: Tensor
     var_mix: Tensor | None = None

@@ -88,7 +88,7 @@ def kept_timesteps(total: int, respacing: str) -> list[int]:
 
 
 class Variances(NamedTuple):
-    """ln of the reverse step's variance from each kept timestep, where the signal has unit scale."""
+    """ln of the reverse step's variance from each kept timestep, for a unit-scale signal."""
 
     beta: Floats
     posterior: Floats

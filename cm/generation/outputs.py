@@ -50,7 +50,7 @@ def new_folder(parent: str, name: str) -> str:
 
 
 def to_bytes(x: Tensor, rounded: bool = False) -> Bytes:
-    """[B, C, H, W] to uint8 [B, H, W, C]. OpenAI truncates; rounding returns read pixels exactly."""
+    """[B, C, H, W] to uint8 [B, H, W, C]. OpenAI truncates; rounding undoes reading exactly."""
     scaled = (x + 1) * 127.5
     if not x.is_meta and bool(scaled.isnan().any()):
         raise NotFinite(

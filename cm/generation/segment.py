@@ -165,8 +165,7 @@ def _segment(
             if foreign := sorted(set(np.unique(true).tolist()) - set(spec.mask_values)):
                 raise UserError(
                     f"{reader.where(case.mask)} has the value {foreign[0]}, but the model "
-                    "knows only "
-                    f"{', '.join(map(str, spec.mask_values))}. Save the masks with those."
+                    f"knows only {', '.join(map(str, spec.mask_values))}. Save the masks so."
                 )
             values = spec.mask_values[1:]  # the lowest is the background
             counts = overlap.counts(labels, true, values).tolist()

@@ -35,10 +35,7 @@ def plan_for(flags: Flags, spec: Spec, bare: bool = False) -> Plan:
         )
     if plan.sampler == "multistep" and solver.ts:
         steps = solver.steps or plans.OPENAI_STEPS
-        if (solver.ts[0], solver.ts[-1]) != (
-            0,
-            steps - 1,
-        ):  # it would start or end at the wrong noise
+        if solver.ts[0] or solver.ts[-1] != steps - 1:  # it would start or end at the wrong noise
             raise UserError(plans.bad_indices(solver.ts, steps))
     if (plan.sampler in ("onestep", "multistep")) != (spec.kind == "consistency"):
         log.warn(

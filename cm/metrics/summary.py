@@ -73,11 +73,8 @@ def summarize(
     The subset is the `keep` images with the lowest hashes, so their order does not matter.
     """
     device = dist_util.dev()
-    count, total, outer = (
-        0,
-        torch.zeros((), dtype=torch.float64),
-        torch.zeros((), dtype=torch.float64),
-    )
+    count, total = 0, torch.zeros((), dtype=torch.float64)
+    outer = total.clone()
     kept: list[list[Tensor]] = []
     for images in batches:
         rows, logits = extractor.extract(torch.from_numpy(images).to(device).permute(0, 3, 1, 2))

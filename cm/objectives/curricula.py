@@ -69,9 +69,8 @@ def ect_pairs(method: Method, total: int) -> Pairs:
 
     def pairs(rng: Rng, step: int) -> tuple[Tensor, Tensor]:
         t = log_normal(rng, method.tune_log_mean, method.tune_log_std)
-        return t, t * (1 - (1 + 8 * torch.sigmoid(-t)) / ect_ratio(method, step, total)).clamp(
-            min=0
-        )
+        gap = (1 + 8 * torch.sigmoid(-t)) / ect_ratio(method, step, total)
+        return t, t * (1 - gap).clamp(min=0)
 
     return pairs
 

@@ -25,7 +25,7 @@ _ECT = _TEACH | _ROBUST | {"tune_log_mean": -0.4, "tune_log_std": 1.8, "ect_end_
 DEFAULTS: dict[str, dict[str, Any]] = {
     "ect": _ECT,
     "cmt": _ECT | {"ect_start_ratio": 16, "trajectory_steps": 8},
-    "scm": _TEACH | {"tune_log_mean": -0.4, "tune_log_std": 1.6},
+    "scm": _TEACH | {"tune_log_mean": -1.0, "tune_log_std": 1.6},
     "ict": _ROBUST | {"start_scales": 10, "end_scales": 1280},
     "consistency_distillation": _TEACH | _ROBUST | {"start_scales": 18},
     "consistency_training": {

@@ -49,4 +49,5 @@ def objective(
 def batch_line(batch: int, ranks: int, microbatch: int) -> str:
     passes = -(-batch // (ranks * microbatch))
     sign = "=" if batch == ranks * microbatch * passes else "within"
-    return f"global batch {batch} {sign} {ranks} ranks x microbatch {microbatch} x accumulation {passes}"
+    parts = f"{ranks} ranks x microbatch {microbatch} x accumulation {passes}"
+    return f"global batch {batch} {sign} {parts}"

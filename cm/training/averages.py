@@ -39,7 +39,7 @@ def decay(rate: str, count: int) -> float:
 
 
 class Averages:
-    """`start_shares` say how much of each average is still the weights that its stage began with."""
+    """`start_shares` say how much of each average is still its stage's first weights."""
 
     def __init__(self, net: nn.Module, rates: Sequence[str], host: bool, sharded: bool) -> None:
         self._all = dict(net.named_parameters())
@@ -114,7 +114,7 @@ class Averages:
 
     @contextmanager
     def applied(self) -> Iterator[None]:
-        """The network has its first mature average inside, if there is one. All ranks must enter."""
+        """Inside, the network holds its first mature average, if any. All ranks must enter."""
         mature = [rate for rate, share in self.start_shares.items() if share <= IMMATURE]
         if not mature:
             yield

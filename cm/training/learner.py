@@ -36,7 +36,7 @@ def learning_rate(options: Optimization, stage: Stage, step: int) -> float:
 
 
 class Learner:
-    """`skipped` counts the non-finite updates in a row, and `log_scale` is fp16's; both on the device."""
+    """`skipped` (non-finite updates in a row) and fp16's `log_scale` stay on the device."""
 
     def __init__(self, job: Job, stage: Stage, objective: Objective, microbatch: int) -> None:
         self.job, self.stage, self.objective, self.microbatch = job, stage, objective, microbatch
@@ -134,7 +134,7 @@ class Learner:
                 loss = terms.get("loss") if isinstance(terms, dict) else None
                 if loss is None or loss.shape != (len(ids),):
                     raise UserError(
-                        'An objective must return {"loss": a tensor with one value for each sample}.'
+                        'An objective must return {"loss": a tensor with one value a sample}.'
                     )
                 ((loss if part.weight is None else loss * part.weight).sum() * scale).backward()
             if positions:

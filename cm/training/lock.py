@@ -42,7 +42,7 @@ def holding(folder: str) -> Iterator[None]:
 
 @contextmanager
 def _leased(path: str, busy: UserError) -> Iterator[None]:
-    """Object stores have no locks, so a live job keeps rewriting a file, which a newcomer watches."""
+    """Object stores have no locks, so a live job keeps rewriting a file that others watch."""
     if storage.exists(path):
         before = storage.read(path)
         for _ in range(6):

@@ -79,9 +79,8 @@ class Trainer:
                 if self.step == start > 0:
                     helpers = {r: m for r, m in helpers.items() if r in ("guide", *stage.inherits)}
                 learner = self.learner(stage, start, model, helpers)
-                helpers = {r: m for r, m in helpers.items() if r == "guide"} | snapshots.models_of(
-                    learner
-                )
+                helpers = {r: m for r, m in helpers.items() if r == "guide"}
+                helpers |= snapshots.models_of(learner)
                 while self.step < start + stage.steps:
                     if not self.advance(learner, start, loader):
                         return False

@@ -111,7 +111,7 @@ def _bytes(tensors: list[Tensor] | list[nn.Parameter]) -> int:
 
 @cache
 def capacity() -> int:
-    """Bytes that a rank may plan with. It is the total unless others hold much, so that it repeats."""
+    """Bytes that a rank may plan with. So that it repeats, the total unless others hold much."""
     device = dist_util.dev()
     if device.type == "cuda":
         free, total = torch.cuda.mem_get_info(device)

@@ -60,10 +60,8 @@ class Monitors:
             return interval > 0 and (last or step % interval == 0)
 
         if due(reporting.preview_interval) and not self._job.spec.pool:
-            with (
-                _sampling(learner) as guided,
-                suppress(Unreadable, outputs.NotFinite),
-            ):  # training reports both
+            # Training reports both of these faults itself.
+            with _sampling(learner) as guided, suppress(Unreadable, outputs.NotFinite):
                 found |= self._preview(guided, step, run_log)
         if due(reporting.eval_interval) and self._job.validation is not None:
             found |= self._validate(learner, step)

@@ -92,7 +92,7 @@ class Optimizer(torch.optim.Optimizer):
 
 
 def _rectified(lr: float, beta2: float, count: int) -> tuple[float, float]:
-    """The lr and eps with which Adam takes RAdam's step (Liu et al. 2020), which has no fused kernel."""
+    """The lr and eps that make fused Adam take RAdam's step (Liu et al. 2020)."""
     longest, correction = 2 / (1 - beta2) - 1, 1 - beta2**count
     length = longest - 2 * count * beta2**count / correction
     if length <= 5:  # plain momentum: a huge eps drowns the second moment

@@ -27,6 +27,7 @@ _GD = _OPENAI | {
     "batch_size": 1,
     "total_training_steps": 0,
 }
+_READ_FROM_SCANS = ("channels", "num_classes", "class_cond")
 FAMILIES: dict[str, Values] = {
     "edm_train": _CM | {"training_mode": "edm", "total_training_steps": 0},
     "cm_train": _CM
@@ -45,14 +46,14 @@ FAMILIES: dict[str, Values] = {
         "class_cond": True, "random_crop": True, "total_training_steps": 150000, "lr": 3e-4,
         "batch_size": 4, "ema_rate": "", "eval_interval": 5, "preview_interval": -1,
     },
-    "MedSegDiff": {n: v for n, v in _GD.items() if n not in ("channels", "num_classes", "class_cond")}
+    "MedSegDiff": {n: v for n, v in _GD.items() if n not in _READ_FROM_SCANS}
     | {"random_flip": False, "log_interval": 100, "save_interval": 5000},
 }  # fmt: skip
 
 GD_SIGNS = (
-    "diffusion_steps", "noise_schedule", "learn_sigma", "timestep_respacing", "use_kl", "prediction",
-    "rescale_timesteps", "rescale_learned_sigmas", "use_new_attention_order", "sigma_small",
-    "schedule_sampler",
+    "diffusion_steps", "noise_schedule", "learn_sigma", "timestep_respacing", "use_kl",
+    "prediction", "rescale_timesteps", "rescale_learned_sigmas", "use_new_attention_order",
+    "sigma_small", "schedule_sampler",
 )  # fmt: skip
 """Flags that mark a line as guided-diffusion's."""
 

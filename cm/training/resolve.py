@@ -26,7 +26,8 @@ from cm.training.options import Optimization, Reporting, Run
 from cm.training.resume import Saved
 
 _OF_THE_LAUNCH = (
-    "out_dir", "resume_checkpoint", "gpus", "dry_run", "dry_run_ranks", "batch_size", "predict_xstart"
+    "out_dir", "resume_checkpoint", "gpus", "dry_run", "dry_run_ranks", "batch_size",
+    "predict_xstart",
 )  # fmt: skip
 _PATHS = (
     "data_dir",
@@ -82,13 +83,11 @@ def resolve(flags: Flags, task: Task, out_dir: str, saved: Saved | None) -> Job:
     stages = staging.stages(flags, task, spec, helpers, saved)
     flags.notice_unread(Spec, ["discrete" if spec.discrete else "continuous"], "on this model")
     run, optimization, reporting, runtime = _options(flags)
-    settings = {n: flags[n] for n, f in flags.known.items() if not f.inert and flags[n] is not None}
-    settings |= {n: storage.absolute(flags[n]) for n in _PATHS if _is_path(flags, n)}
+    settings = _settings(flags)
+    validation = task.validation(context, dataset) if task.validation else None
     return Job(
-        task, flags, config.plain({n: v for n, v in settings.items() if n not in (*flags.idle, *_OF_THE_LAUNCH)}),
-        family, out_dir, run, optimization, reporting, runtime,
-        dataset, task.validation(context, dataset) if task.validation else None, _check_data(dataset, spec),
-        spec, stages, base, helpers, saved,
+        task, flags, settings, family, out_dir, run, optimization, reporting, runtime,
+        dataset, validation, _check_data(dataset, spec), spec, stages, base, helpers, saved,
     )  # fmt: skip
 
 
@@ -117,6 +116,14 @@ def lineage(flags: Flags, task: Task, saved: Saved | None) -> tuple[str, dict[st
         )
         return ("" if name else task.family_on_signs), {**preset, "training_mode": "ddpm"}
     return "", preset
+
+
+def _settings(flags: Flags) -> dict[str, Any]:
+    """The flags that make up the run, as config.json keeps them."""
+    found = {n: flags[n] for n, f in flags.known.items() if not f.inert and flags[n] is not None}
+    found |= {n: storage.absolute(flags[n]) for n in _PATHS if _is_path(flags, n)}
+    dropped = (*flags.idle, *_OF_THE_LAUNCH)
+    return config.plain({n: v for n, v in found.items() if n not in dropped})
 
 
 def _is_path(flags: Flags, name: str) -> bool:
@@ -164,8 +171,7 @@ def _resume_flags(flags: Flags, task: Task, saved: Saved) -> None:
         if name in ("training_mode", "optimizer"):
             raise UserError(
                 f"{saved.folder} holds a run with --{name} {before[name]}, not {value}. Use "
-                "another "
-                "--out_dir; --init_from starts a new run from its weights."
+                "another --out_dir; --init_from starts a new run from its weights."
             )
         log.notice(
             f"--{name} changes from {spell(before[name])} to {value} for the rest of the run."
@@ -296,8 +302,9 @@ def _check_data(dataset: Dataset, spec: Spec) -> list[float]:
     """Say how the data compares with what the noise levels assume; return its channel means."""
     means, std = statistics(dataset)
     if not spec.discrete and not spec.mask_values:
-        ratio = max(std, 1e-3) / spec.sigma_data
-        suited = f"--sigma_data {max(std, 1e-3):.2g} --sigma_log_mean {math.log(max(std, 1e-3)) - 0.5:.2g}"
+        std = max(std, 1e-3)
+        ratio = std / spec.sigma_data
+        suited = f"--sigma_data {std:.2g} --sigma_log_mean {math.log(std) - 0.5:.2g}"
         log.say(
             f"data: standard deviation {std:.2g} against --sigma_data {spec.sigma_data:g}; its "
             f"own would be {suited}"

@@ -58,9 +58,9 @@ def optimization(flags: Flags, pretrained: bool) -> dict[str, Any]:
     total = flags["total_training_steps"] or 100_000
     name = flags.get("optimizer", "muon")
     lr = (4e-3 if name == "muon" else 2e-3) * min(2, 64 / flags["num_channels"]) ** 0.5
-    lr *= min(1, 3000 / total) ** 0.5 * (
-        1 if not pretrained else 0.1 if flags["init_from"] else 0.3
-    )
+    lr *= min(1, 3000 / total) ** 0.5
+    if pretrained:
+        lr *= 0.1 if flags["init_from"] else 0.3
     return {
         "optimizer": name,
         "lr": float(f"{lr:.2g}"),

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cm import dist_util, log
+from cm import dist_util, log, storage
 from cm.checkpoints import store, weights
 from cm.checkpoints.weights import Weights, on_host
 from cm.diffusion.model import Model
@@ -127,7 +127,8 @@ class Saver:
     def diverged(self, what: str) -> UserError:
         kept = "There is no checkpoint yet."
         if self.last is not None:
-            kept = f"The last good checkpoint is {store.Checkpoint(self._folder, self.last, {}, {}).path('model')}."
+            path = storage.join(self._folder, store.file_name("model", self.last))
+            kept = f"The last good checkpoint is {path}."
         return UserError(
             f"{what}, so the run stops unsaved. {kept} Lower --lr, or use --precision bf16 or fp32."
         )

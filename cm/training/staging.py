@@ -38,13 +38,8 @@ def complete(
         )
     few_step = base is not None and base.spec.kind != "diffusion"
     if few_step and mode == "ect":
-        flags.suggest(
-            {
-                "ect_start_ratio": flags.given.get(
-                    "ect_end_ratio", methods.DEFAULTS[mode]["ect_end_ratio"]
-                )
-            }
-        )
+        last = flags.given.get("ect_end_ratio", methods.DEFAULTS[mode]["ect_end_ratio"])
+        flags.suggest({"ect_start_ratio": last})
     flags.suggest({} if family else methods.DEFAULTS[mode])
     chosen = flags.suggest({"training_mode": mode})
     if mode in methods.STARTS_FROM_DIFFUSION:

@@ -161,7 +161,7 @@ import torch
 from cm.cli.main import run
 from cm.ranks import devices
 devices.check_visible = lambda gpus: None
-devices.choose = lambda gpus, rank, size: print("takes", gpus[rank], flush=True) or torch.device("cpu")
+devices.choose = lambda gpus, i, _: print("takes", gpus[i], flush=True) or torch.device("cpu")
 run("doctor")
 """)
     out = launch([sys.executable, "two.py", "--multi_gpu", "2,0"]).ok().out
@@ -179,7 +179,8 @@ dist_util.from_rank0(lambda: time.sleep(1.5))
 assert time.process_time() - began < 0.5, "it spins"
 links = (f"/proc/self/fd/{fd}" for fd in os.listdir("/proc/self/fd"))
 mine = {os.readlink(link) for link in links if os.path.exists(link)}
-rows = [r.split() for t in ("tcp", "tcp6") if os.path.exists(f"/proc/net/{t}") for r in open(f"/proc/net/{t}")]
+tables = filter(os.path.exists, ("/proc/net/tcp", "/proc/net/tcp6"))
+rows = [row.split() for table in tables for row in open(table)]
 hosts = {r[1].split(":")[0] for r in rows if r[3] == "0A" and f"socket:[{r[9]}]" in mine}
 assert hosts == {"0100007F"}, hosts
 """

@@ -63,7 +63,8 @@ class Faulty(cm.Objective):
     def forward(self, batch, rng, step):
         if step == 2 and cm.dist_util.rank() == {rank}:
             raise ValueError("the " + "first cause")
-        return {{"loss": self.model(batch.x, 1 + rng.uniform("s"), batch.y).x0.square().mean((1, 2, 3))}}
+        x0 = self.model(batch.x, 1 + rng.uniform("s"), batch.y).x0
+        return {{"loss": x0.square().mean((1, 2, 3))}}
 cm.train(objective=Faulty, **{LONG})
 """)
     result = support.launch([sys.executable, "faulty.py"], 2, kind)
