@@ -117,8 +117,8 @@ class Trainer:
         if last or saves:
             self._save(learner, start, must=last)
         extra = self._monitors.after(learner, self.step, last, self._log)
-        if logs or extra:
-            self._log.row(self._progress.row(learner, start, self.step, self.seen) | extra)
+        if logs or extra is not None:
+            self._log.row(self._progress.row(learner, start, self.step, self.seen) | (extra or {}))
         return not (saves and os.environ.get("DIFFUSION_TRAINING_TEST"))
 
     def _next(

@@ -51,15 +51,24 @@ class Monitors:
                 ImageSet(path, "--eval_reference"), job.flags.build(Features), job.spec, self._batch
             )
 
-    def after(self, learner: Learner, step: int, last: bool, run_log: RunLog) -> dict[str, float]:
-        """Whatever is due at `step`; `last` is true at the end of a stage."""
+    def after(
+        self, learner: Learner, step: int, last: bool, run_log: RunLog
+    ) -> dict[str, float] | None:
+        """Figures of whatever is due at `step`; `last` is true at the end of a stage.
+
+        The figures may differ between ranks, but None, for nothing due, comes on all or none.
+        """
         reporting = self._job.reporting
         found: dict[str, float] = {}
 
         def due(interval: int) -> bool:
             return interval > 0 and (last or step % interval == 0)
 
-        if due(reporting.preview_interval) and not self._job.spec.pool:
+        previews = due(reporting.preview_interval) and not self._job.spec.pool
+        scored = self._job.validation is not None or self._scorer is not None
+        if not (previews or (scored and due(reporting.eval_interval))):
+            return None
+        if previews:
             # Training reports both of these faults itself.
             with _sampling(learner) as guided, suppress(Unreadable, outputs.NotFinite):
                 found |= self._preview(guided, step, run_log)

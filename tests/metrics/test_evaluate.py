@@ -162,6 +162,18 @@ def test_a_hub_model_gives_features():
     )
 
 
+def test_previews_and_evaluations_between_log_rows_keep_the_ranks_in_step(judge):
+    flags = support.TINY | {"training_mode": "edm", "total_training_steps": 7, "log_interval": 5}
+    flags |= {"eval_interval": 3, "eval_samples": 4, "out_dir": "run"}
+    classifier = {n: v for n, v in flags.items() if n != "training_mode"} | {"out_dir": "judge"}
+    classifier |= {"data_dir": DEMO, "val_data_dir": DEMO, "image_size": 8}
+    generator = flags | {"preview_interval": 2, "features": judge}
+    support.launch_each([("image_train", generator), ("classifier_train", classifier)], 2)
+    for run, steps in (("run", "234567"), ("judge", "3567")):
+        rows = Path(run, "progress.csv").read_text().splitlines()[1:]
+        assert [row.split(",")[0] for row in rows] == list(steps)
+
+
 def test_training_keeps_its_best_checkpoint(judge):
     flags = {"training_mode": "ict", "eval_interval": 2, "eval_samples": 40, "features": judge}
     out = train(out_dir="run", **flags).out
