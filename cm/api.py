@@ -41,6 +41,7 @@ def load(
     return loading.for_inference(loading.load_named(parsed), parsed.build(Runtime), network)
 
 
+@dist_util.noting_failure()
 def sample(
     model: Model,
     count: int = 16,
@@ -98,6 +99,7 @@ def edit(
     return editing.edit(model, x, options, range(len(x)), y, repaint).cpu()
 
 
+@dist_util.noting_failure()
 def train(
     *,
     data: Any = None,

@@ -11,8 +11,6 @@ import pickle
 import socket
 import sys
 import threading
-import warnings
-import zipfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -23,7 +21,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from cm import log, storage
+from cm import log, storage, torch_files
 from cm.errors import UserError, explain, first_line
 from cm.ranks import devices, launchers, lifeline, network, rendezvous
 
@@ -45,6 +43,7 @@ class _Job:
     mpi_library: str = "not used"
     ranks_here: int = 1
     host_group: "dist.ProcessGroup | None" = None
+    failure: str = ""
 
 
 job = _Job()
@@ -96,7 +95,7 @@ def world_size() -> int:
 
 def load_state_dict(path: str | os.PathLike[str], map_location: Any = "cpu") -> Any:
     """Read a torch file once for the job, without running code from it. All ranks must call."""
-    state = from_rank0(lambda: read_tensors(storage.absolute(os.fspath(path))))
+    state = from_rank0(lambda: torch_files.read(storage.absolute(os.fspath(path))))
     if str(map_location) != "cpu":
         for key, value in state.items():
             if isinstance(value, Tensor):
@@ -109,29 +108,8 @@ def sync_params(params: Iterable[Tensor], source: int = 0) -> None:
     if world_size() > 1:
         for param in params:
             dense = param.detach().contiguous()
-            dist.broadcast(dense, source)
+            dist.broadcast(dense, source, _group_for(dense))
             param.detach().copy_(dense)
-
-
-def read_tensors(path: str) -> Any:
-    """Read a torch file on this rank alone, without running code from it."""
-    if not storage.exists(path):
-        raise UserError(f"{path} does not exist. Check the path.")
-    try:
-        with warnings.catch_warnings(action="ignore"), storage.reading(path) as file:
-            mapped = zipfile.is_zipfile(file) and not storage.is_remote(path)
-            file.seek(0)
-            state = torch.load(path if mapped else file, "cpu", weights_only=True, mmap=mapped)
-            # torch writes checksums but never checks them; other programs' files may lack them.
-            if "cm" in getattr(state, "_metadata", ()) and zipfile.ZipFile(file).testzip():
-                raise zipfile.BadZipFile
-            return state
-    except (UserError, PermissionError, MemoryError):
-        raise
-    except Exception as error:  # a damaged pickle can raise anything
-        pickled = isinstance(error, pickle.UnpicklingError) and "GLOBAL" in str(error)
-        cause = "holds pickled code, which cm never runs" if pickled else "is damaged or foreign"
-        raise UserError(f"{path} {cause}. Give a plain torch state dict.") from error
 
 
 def from_rank0(work: Callable[[], T]) -> T:
@@ -230,6 +208,17 @@ def abort(text: str) -> NoReturn:
     lifeline.die(text)
 
 
+@contextmanager
+def noting_failure() -> Iterator[None]:
+    """A caller may catch this rank's error and exit, while the others wait in a collective."""
+    job.failure = ""
+    try:
+        yield
+    except Exception as error:
+        job.failure = explain(error)
+        raise
+
+
 def _select(gpus: Sequence[int], local_rank: int, local_size: int) -> torch.device:
     device = devices.choose(gpus, local_rank, local_size)
     if device.type == "cuda":
@@ -276,7 +265,7 @@ def _join(launch: launchers.Launch, gpus: Sequence[int]) -> torch.device:
 
 def _leave() -> None:
     if job.lifeline is not None:
-        job.lifeline.leave()
+        job.lifeline.leave(job.failure)
     if dist.is_initialized():
         dist.destroy_process_group()
 

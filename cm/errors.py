@@ -52,6 +52,10 @@ class NewerFormat(UserError):
     """A file from a later release. Unlike a damaged one, it is never passed over."""
 
 
+class Unreachable(UserError):
+    """A remote store that doesn't answer. Its files are not damaged, so none is passed over."""
+
+
 def check_version(path: str, version: object, newest: int) -> None:
     if not isinstance(version, int) or isinstance(version, bool) or version < 1:
         raise UserError(f"{path} has format_version {version!r}, which is no version. Set it to 1.")

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from functools import cache
 from typing import IO, Any
 
-from cm.errors import UserError, first_line, require
+from cm.errors import Unreachable, UserError, first_line, require
 
 _PARTIAL = ".partial-"
 
@@ -41,7 +41,7 @@ def _remote(path: str) -> Iterator[Any]:
             and not translated
         ):
             raise
-        raise UserError(
+        raise Unreachable(
             f"Cannot reach {path}: {first_line(error)}. Check the address and your credentials."
         ) from error
 

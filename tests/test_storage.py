@@ -1,17 +1,20 @@
 """Remote paths, against an S3 server on loopback."""
 
 import collections
+import hashlib
 import logging
 import signal
 import sys
 import threading
 import uuid
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from cm import storage
 from cm.checkpoints import store
+from cm.data import mirror
 from cm.errors import UserError
 from cm.training import lock
 from tests import support
@@ -22,12 +25,15 @@ class Server:
     """`gets` counts downloads. An upload whose name ends in `stall` hangs until it is dropped."""
 
     def __init__(self, app):
-        self.app, self.gets, self.stall = app, collections.Counter(), None
+        self.app, self.gets, self.stall, self.refuse = app, collections.Counter(), None, None
         self.stalled, self.drop = threading.Event(), threading.Event()
 
     def __call__(self, request, respond):
         path, method = request["PATH_INFO"], request["REQUEST_METHOD"]
         self.gets[path] += method == "GET"
+        if self.refuse and method == "GET" and path.endswith(self.refuse):
+            respond("403 Forbidden", [])
+            return [b""]
         if self.stall and method in ("PUT", "POST") and path.endswith(self.stall):
             request["wsgi.input"].read(1000)
             self.stalled.set()
@@ -112,6 +118,21 @@ def test_a_job_killed_during_an_upload_resumes(server, bucket, monkeypatch):
     train(**flags | {"out_dir": "whole"})
     storage.copy(f"{bucket}/run/model000006.pt", "fetched.pt")
     assert difference("fetched.pt", "whole/model000006.pt") == 0
+
+
+def test_a_failed_download_is_not_taken_for_damage(server, bucket, monkeypatch):
+    train(out_dir=f"{bucket}/run")
+    monkeypatch.setattr(server, "refuse", "state000006.pt")
+    cli("image_sample", model_path=f"{bucket}/run").refused("Cannot reach")
+
+
+def test_a_file_made_from_remote_ones_does_not_lock_itself_out(bucket, monkeypatch):
+    storage.write(f"{bucket}/scan", b"voxels")
+    same = hashlib.sha256()
+    monkeypatch.setattr(mirror, "hashlib", SimpleNamespace(sha256=lambda _: same))
+    copies = mirror.Mirror()
+    made = copies.made("slices", lambda to: storage.copy(copies.local(f"{bucket}/scan"), to))
+    assert storage.read(made) == b"voxels"
 
 
 def test_a_second_job_in_a_remote_folder_is_refused(bucket, monkeypatch):

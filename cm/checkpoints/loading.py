@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from cm import dist_util, log, storage
+from cm import dist_util, log, storage, torch_files
 from cm.checkpoints import diffusers_import, openai, store, weights
 from cm.checkpoints import hints as hinting
 from cm.checkpoints.hints import Hints
@@ -128,7 +128,7 @@ def read_file(path: str, hints: Hints, fallback: Hints, preset: str = "") -> Wei
             f"it; the supported models and teachers are those of {_SUPPORTED}."
         )
     try:
-        state = dist_util.read_tensors(path)
+        state = torch_files.read(path)
         return weights.unpacked(state, path) or bare(state, path, hints, fallback, preset)
     except UserError:
         if storage.exists(path):  # key names are plain text near the start of every format

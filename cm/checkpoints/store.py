@@ -11,10 +11,10 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
-from cm import dist_util, log, storage
+from cm import log, storage, torch_files
 from cm.checkpoints import weights
 from cm.checkpoints.weights import Weights
-from cm.errors import NewerFormat, UserError
+from cm.errors import NewerFormat, Unreachable, UserError
 
 T = TypeVar("T")
 RUNS = "runs"
@@ -60,7 +60,7 @@ class Checkpoint:
         return storage.join(self.folder, file_name(role, self.step))
 
     def weights(self, role: str) -> Weights:
-        found = weights.unpacked(dist_util.read_tensors(self.path(role)), self.path(role))
+        found = weights.unpacked(torch_files.read(self.path(role)), self.path(role))
         if found is None:
             raise UserError(f"{self.path(role)} was not written by this run.")
         return found
@@ -68,7 +68,7 @@ class Checkpoint:
 
 def read(folder: str, step: int) -> Checkpoint:
     path = storage.join(folder, file_name("state", step))
-    state = dist_util.read_tensors(path)
+    state = torch_files.read(path)
     found = weights.description(state, path)
     if found is None or "record" not in found:
         raise UserError(f"{path} was not written by cm.")
@@ -81,7 +81,7 @@ def newest(folder: str, load: Callable[[Checkpoint], T]) -> T | None:
     for step in reversed(steps(folder)):
         try:
             found = load(read(folder, step))
-        except NewerFormat:
+        except (NewerFormat, Unreachable):
             raise
         except UserError as error:
             faults.append(f"step {step} is damaged: {str(error).split('. ')[0]}")

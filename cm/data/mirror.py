@@ -25,15 +25,17 @@ class Mirror:
         """A local file with the contents of `path`."""
         if not storage.is_remote(path):
             return path
-        return self.made(path, lambda target: storage.copy(path, target, durable=False))
+        return self.made(path, lambda target: storage.copy(path, target, durable=False), True)
 
-    def made(self, key: str, make: Callable[[str], None]) -> str:
+    def made(self, key: str, make: Callable[[str], None], fetches: bool = False) -> str:
         """The file that `make` writes, once for each key. It is named after the key's end."""
         digest = hashlib.sha256(key.encode()).hexdigest()[:32]
         target = os.path.join(self._folder, f"{digest}-{os.path.basename(key)[-100:]}")
         if not os.path.exists(target):
             os.makedirs(self._folder, mode=0o700, exist_ok=True)
-            with FileLock(os.path.join(self._folder, f"{digest[:2]}.lock")):
+            # Keys share locks, to spare files; `make` may fetch, so fetches have their own.
+            kind = "fetch" if fetches else "make"
+            with FileLock(os.path.join(self._folder, f"{kind}-{digest[:2]}.lock")):
                 if not os.path.exists(target):
                     make(target)
         return target

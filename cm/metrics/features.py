@@ -45,7 +45,8 @@ def load(options: Features, device: torch.device) -> Extractor:
     if options.inception_weights:
         raise UserError("--inception_weights goes with --features inception. Drop one.")
     path = storage.absolute(options.features)
-    if options.features.endswith((".pt", ".pt2", ".pth", ".ts")) or os.path.isfile(path):
+    named = options.features.endswith((".pt", ".pt2", ".pth", ".ts"))
+    if named or dist_util.from_rank0(lambda: os.path.isfile(path)):
         return _exported(path, device)
     return _hub(options.features, device)
 

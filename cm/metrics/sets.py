@@ -31,7 +31,8 @@ class ImageSet:
         self.path, self._mirror = storage.absolute(path), Mirror()
         self.saved: Summary | None = None
         self.source: Source | None = None
-        if self.path.lower().endswith(".npz") and storage.exists(self.path):
+        packed = self.path.lower().endswith(".npz")
+        if packed and dist_util.from_rank0(lambda: storage.exists(self.path)):
             arrays = Arrays(self.path, self._mirror)
             if "mu" in arrays.names:
                 self.saved = summary.read(arrays)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from cm import dist_util, storage
+from cm import dist_util, storage, torch_files
 from cm.errors import UserError, first_line
 
 URLS = (
@@ -54,7 +54,7 @@ class Lpips(nn.Module):
 def _read(files: Sequence[str]) -> dict[str, Tensor]:
     """From VGG-16's state dict and a list of five channel weights, or one dict that holds both."""
     found: dict[str, Any] = {}
-    for part in [dist_util.read_tensors(storage.absolute(f)) for f in files] or map(_fetch, URLS):
+    for part in [torch_files.read(storage.absolute(f)) for f in files] or map(_fetch, URLS):
         found |= part if isinstance(part, dict) else {"lpips": part}
     try:
         tensors = {f"tap{i}": found["lpips"][i].view(c, 1, 1) for i, c in enumerate(WIDTHS)}

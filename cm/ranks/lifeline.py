@@ -87,10 +87,10 @@ class Hub:
     def fail(self, text: str) -> NoReturn:
         _report(self._own, text)
 
-    def leave(self) -> None:
+    def leave(self, failure: str) -> None:
         """Wait for the others: Open MPI kills stragglers once the first rank has gone."""
         self._own.sendall(_FAREWELL + _END)
-        self._thread.join()
+        _await_the_others(self._thread, failure)
 
     def _watch(self) -> None:
         selector = selectors.DefaultSelector()
@@ -135,15 +135,22 @@ class Spoke:
     def fail(self, text: str) -> NoReturn:
         _report(self._link, text)
 
-    def leave(self) -> None:
+    def leave(self, failure: str) -> None:
         with suppress(OSError):
             self._link.sendall(_FAREWELL + _END)
-        self._thread.join()
+        _await_the_others(self._thread, failure)
 
     def _watch(self) -> None:
         message = _receive(self._link)
         if message != _FAREWELL:
             die(_death(0) if message is None and self._rank == 1 else "")
+
+
+def _await_the_others(watcher: threading.Thread, failure: str) -> None:
+    """If they stay on after this rank has failed, they are waiting for it."""
+    watcher.join(_PATIENCE_SECONDS if failure else None)
+    if watcher.is_alive():
+        die(failure)
 
 
 def _report(link: socket.socket, text: str) -> NoReturn:

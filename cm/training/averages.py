@@ -62,7 +62,12 @@ class Averages:
             self._inbox = [
                 torch.empty_like(p, device="cpu", pin_memory=True) for p in self._params.values()
             ]
-            self._thread = ThreadPoolExecutor(1, "cm-average")
+            self._thread = ThreadPoolExecutor(
+                1,
+                "cm-average",
+                torch.cuda.set_device,
+                (dist_util.dev(),),  # not GPU 0
+            )
 
     @torch.no_grad()
     def update(self, count: int) -> None:

@@ -138,9 +138,11 @@ def microbatch(job: Job, stage: Stage, ranks: int) -> int:
     trial = most
     while fails - fits > 1:
         found = estimate(job, stage, trial, ranks)
-        fits, fails = (trial, fails) if found.peak <= room else (fits, trial)
+        # Building an objective may hold a collective, so all ranks must search alike.
+        peak, activations = max(dist_util.all_gather((found.peak, found.activations)))
+        fits, fails = (trial, fails) if peak <= room else (fits, trial)
         # Activations grow about in proportion, so this guess ends the search in a few passes.
-        guess = trial * (room - found.peak + found.activations) // max(found.activations, 1)
+        guess = trial * (room - peak + activations) // max(activations, 1)
         trial = min(max(guess, fits + 1), fails - 1)
     return fits
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-from cm import dist_util, log, storage
+from cm import log, storage, torch_files
 from cm.checkpoints import hints, loading, openai, store, weights
 from cm.checkpoints.weights import Weights
 from cm.errors import UserError
@@ -87,7 +87,7 @@ def _newest(folder: str, stated: hints.Hints, fallback: Mapping[str, Any]) -> Sa
     for step, roles in reversed(store.roles_by_step(folder).items()):
         path = storage.join(folder, store.file_name("model", step))
         # One of ours without its state file is a first save that was cut short.
-        if "model" in roles and weights.description(dist_util.read_tensors(path), path) is None:
+        if "model" in roles and weights.description(torch_files.read(path), path) is None:
             return _openai(path, folder, step, stated, fallback)
     return None
 
@@ -112,7 +112,7 @@ def _at(
 def _whole(checkpoint: store.Checkpoint) -> Saved:
     roles = checkpoint.record["roles"]
     path = checkpoint.path("opt")
-    optimizer = dist_util.read_tensors(path)
+    optimizer = torch_files.read(path)
     if weights.description(optimizer, path) is None:
         raise UserError(f"{path} was not written by this run.")
     names = optimizer["param_groups"][0]["param_names"]
@@ -152,9 +152,7 @@ def _openai(
     files = {role: storage.join(folder, store.file_name(role, step)) for role in roles}
     optimizer: dict[str, dict[str, Tensor]] = {}
     if "opt" in files:
-        found = openai.optimizer_state(
-            dist_util.read_tensors(files["opt"]), model.tensors, files["opt"]
-        )
+        found = openai.optimizer_state(torch_files.read(files["opt"]), model.tensors, files["opt"])
         optimizer = {f"model.net.{name}": state for name, state in found.items()}
     else:
         log.notice(

@@ -73,6 +73,24 @@ cm.train(objective=Faulty, **{LONG})
     assert "Connection" not in result.err
 
 
+@pytest.mark.parametrize("rank", [0, 1])
+def test_an_error_that_one_rank_catches_ends_the_job(rank):
+    Path("caught.py").write_text(f"""
+import cm, cm.dist_util
+class Faulty(cm.Objective):
+    def forward(self, batch, rng, step):
+        x0 = self.model(batch.x, 1 + rng.uniform("s"), batch.y).x0
+        return {{}} if cm.dist_util.rank() == {rank} else {{"loss": x0.mean((1, 2, 3))}}
+try:
+    cm.train(objective=Faulty, **{LONG})
+except cm.UserError:
+    pass
+""")
+    result = support.launch([sys.executable, "caught.py"], 2)
+    assert result.code != 0
+    assert "must return" in result.err
+
+
 def test_sigkill_during_saves_loses_nothing():
     flags = TINY | {
         "total_training_steps": 40,

@@ -1,0 +1,32 @@
+"""Reads torch files safely."""
+
+import pickle
+import warnings
+import zipfile
+from typing import Any
+
+import torch
+
+from cm import storage
+from cm.errors import UserError
+
+
+def read(path: str) -> Any:
+    """Read a torch file on this rank alone, without running code from it."""
+    if not storage.exists(path):
+        raise UserError(f"{path} does not exist. Check the path.")
+    try:
+        with warnings.catch_warnings(action="ignore"), storage.reading(path) as file:
+            mapped = zipfile.is_zipfile(file) and not storage.is_remote(path)
+            file.seek(0)
+            state = torch.load(path if mapped else file, "cpu", weights_only=True, mmap=mapped)
+            # torch writes checksums but never checks them; other programs' files may lack them.
+            if "cm" in getattr(state, "_metadata", ()) and zipfile.ZipFile(file).testzip():
+                raise zipfile.BadZipFile
+            return state
+    except (UserError, PermissionError, MemoryError):
+        raise
+    except Exception as error:  # a damaged pickle can raise anything
+        pickled = isinstance(error, pickle.UnpicklingError) and "GLOBAL" in str(error)
+        cause = "holds pickled code, which cm never runs" if pickled else "is damaged or foreign"
+        raise UserError(f"{path} {cause}. Give a plain torch state dict.") from error
