@@ -1,7 +1,7 @@
 """What the trainer knows of data: examples by position in an endless, seeded stream."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Iterable, Hashable
 from functools import lru_cache
 from typing import Any, NamedTuple, Self, TypeVar
 
@@ -59,7 +59,7 @@ class Dataset(ABC):
         """Store in the run's folder whatever a resume could not make again."""
 
 
-def shuffled(seed: int, count: int, positions: range) -> list[int]:
+def shuffled(seed: int, count: int, positions: Iterable[int]) -> list[int]:
     """Each epoch is a permutation keyed by the seed and the epoch."""
     return [int(_order(seed, count, p // count)[p % count]) for p in positions]
 

@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from cm import rng
+from cm.data.dataset import shuffled
 from cm.diffusion.guidance import Guided
 from cm.diffusion.options import Spec
 from cm.diffusion.samplers import Plan, solve
@@ -33,12 +34,16 @@ def label_index(spec: Spec, text: str) -> int:
 
 
 def labels_for(spec: Spec, wanted: Sequence[str], seed: int, ids: Sequence[int]) -> Labels | None:
-    """The `wanted` classes in turn, or else random ones; None for a model without classes."""
+    """The `wanted` classes in turn; None for a model without classes.
+
+    Otherwise all classes, shuffled anew for each round: independent draws would leave a small set
+    of samples short of some classes, which a distance to real images counts against the model.
+    """
     if wanted:
         return np.array([label_index(spec, text) for text in wanted])[np.array(ids) % len(wanted)]
     if not spec.num_classes:
         return None
-    return (rng.keys(seed, "label", ids) % np.uint64(len(spec.labels))).astype(np.int64)
+    return np.array(shuffled(rng.derive(seed, "label"), len(spec.labels), ids), np.int64)
 
 
 def draw(
@@ -55,6 +60,5 @@ def draw(
     y = None if labels is None else rng.upload(labels, model.device)
     image = None if image is None else rng.upload(image, model.device)
     denoiser = guided.bind(y, image, plan.solver.clip_denoised)
-    return solve(denoiser, plan, lambda n: streams.normal(f"draw {n}", model.spec.shape)).clamp(
-        -1, 1
-    )
+    x = solve(denoiser, plan, lambda n: streams.normal(f"draw {n}", model.spec.shape))
+    return x.clamp(-1, 1)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from cm.flags import flag
 
-_LABEL = "class names or indices, used in turn; default: random"
+_LABEL = "class names or indices, used in turn; default: all equally, shuffled"
 _LABEL_ALIASES = ("class", "class_label", "class_name")
 
 

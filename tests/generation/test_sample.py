@@ -24,6 +24,13 @@ def test_sample_i_is_the_same_for_any_batch_ranks_or_count(trained):
     assert json.loads(Path("one/samples.json").read_text())["network_calls"] == 3
 
 
+def test_all_classes_come_equally_often(trained):
+    cli("image_sample", model_path=trained(), out_dir="out", num_samples=30).ok()
+    rounds = samples("out")["arr_1"].reshape(3, 10)
+    assert (np.sort(rounds) == np.arange(10)).all()
+    assert rounds[0].tolist() != rounds[1].tolist()
+
+
 def test_classes_by_name_or_index_and_lossless_pngs():
     train(data_dir=folder_of("data", ["cat/0.png", "dog/0.png"], channels=1), out_dir="run")
     cli(
