@@ -84,4 +84,5 @@ def test_mistakes(trained):
     cli("image_edit", task="colorize", **flags).refused("RGB")
     cli("image_edit", task="invert", **flags).refused("diffusion model")
     cli("image_edit", task="interpolate", **flags).refused("two pictures")
-    cli("image_edit", model_path=trained(), input="in", task="stroke").refused("--class")
+    labelled = trained(label_dropout=0)
+    cli("image_edit", model_path=labelled, input="in", task="stroke").refused("--class")

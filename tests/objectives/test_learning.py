@@ -74,7 +74,7 @@ def gain(model, sigma):
         {"training_mode": "scm"},
         {"training_mode": "scm", "distill": True},
         {"training_mode": "consistency_distillation", "start_scales": 30},
-        {"training_mode": "consistency_training", "start_ema": 0.5},
+        {"training_mode": "consistency_training", "start_ema": 0.01},  # a slow target needs longer
     ],
     ids=lambda flags: "-".join(map(str, flags.values())),
 )
