@@ -27,9 +27,9 @@ METHODS: dict[str, dict[str, Any]] = {
     "edm": {"training_mode": "edm"},
     "ddpm": {"training_mode": "ddpm", "noise_schedule": "cosine", "prediction": "v"},
     "ect-unguided": {"training_mode": "ect", "guidance_scale": 1},
+    "ect-from-data": {"training_mode": "ect", "guidance_scale": 1, "distill": False},
     "cmt": {"training_mode": "cmt"},
     "scm": {"training_mode": "scm"},
-    "scm-unguided": {"training_mode": "scm", "guidance_scale": 1, "distill": False},
     "consistency_distillation": {"training_mode": "consistency_distillation"},
     "progdist": {"training_mode": "progdist"},
 }

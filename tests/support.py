@@ -30,7 +30,7 @@ NET = {"num_channels": 16, "channel_mult": "1,2", "num_res_blocks": 1, "num_head
 TINY = NET | {"global_batch_size": 6, "total_training_steps": 6, "preview_interval": -1}
 TINY |= {"precision": "fp32", "norm_groups": 4}
 METHODS = {
-    "ect": {"guidance_scale": 1},
+    "ect": {"distill": False},
     "ecd": {},
     "cmt": {"training_mode": "cmt", "trajectory_steps": 2},
     "sct": {"training_mode": "scm", "distill": False},

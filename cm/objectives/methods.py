@@ -84,8 +84,7 @@ def distils(method: Method, guidance: Guidance) -> bool:
         return method.training_mode in STARTS_FROM_DIFFUSION
     if method.distill is not None:
         return method.distill
-    given = method.training_mode == "scm" and bool(method.teacher_model_path)
-    return given or guidance.guidance_scale != 1
+    return bool(method.teacher_model_path or method.pretrain_steps) or guidance.guidance_scale != 1
 
 
 def stages(method: Method, guidance: Guidance, total: int) -> list[Stage]:

@@ -34,7 +34,7 @@ class Method:
     )
     distill: bool | None = flag(
         None,
-        "follow the teacher's ODE, not the data; default: under guidance, or scm with a teacher",
+        "follow the teacher's ODE, not the data; default: if there is a teacher",
         only=("ect", "scm"),
     )
     loss_norm: str = flag(

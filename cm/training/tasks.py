@@ -117,9 +117,12 @@ def segmentation_train(flags: Flags) -> None:
     # At low noise a mask can be read off its noisy self, and the image would be ignored.
     defaults = {
         "training_mode": "edm",
+        "distill": False,
         "sigma_data": 1.0,
         "sigma_log_mean": 1.5,
         "sigma_log_std": 1.5,
     }
-    defaults |= {"tune_log_mean": 1.5, "tune_log_std": 1.5, "sigma_mid": 10}
+    # Tuning needs the low levels as an anchor, and has little to change: at the usual rate and
+    # without them, it forgets the task.
+    defaults |= {"tune_log_mean": 0.5, "tune_log_std": 2.5, "tune_lr_scale": 0.1, "sigma_mid": 10}
     train(flags, Task("segmentation_train", masks, family_on_signs="MedSegDiff", defaults=defaults))
