@@ -1,9 +1,7 @@
 """What the benchmarks share: the networks, a live trainer, and interleaved timing."""
 
 import contextlib
-import io
 import json
-import os
 import platform
 import statistics
 import subprocess
@@ -121,16 +119,23 @@ def run(script: str, *arguments: object, ranks: int = 1, **flags: Any) -> str:
     return done.stdout
 
 
+# Linux hands a process's peak down to its children, so a small process has to start the command.
+_WATCH = """
+import resource, subprocess, sys
+code = subprocess.call(sys.argv[1:])
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+sys.exit(code)
+"""
+
+
 def measured(line: list[str]) -> tuple[str, float, float]:
     """A command's output, seconds, and peak resident gigabytes."""
     began = time.perf_counter()
-    process = subprocess.Popen(line, stdout=subprocess.PIPE, text=True)
-    assert isinstance(process.stdout, io.TextIOBase)
-    output = process.stdout.read()
-    _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        sys.exit(f"{' '.join(line)} failed:\n{output[-2000:]}")
-    return output, time.perf_counter() - began, usage.ru_maxrss * 1024 / 1e9
+    done = subprocess.run([sys.executable, "-c", _WATCH, *line], capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(f"{' '.join(line)} failed:\n{done.stdout[-2000:]}{done.stderr[-3000:]}")
+    output, _, kilobytes = done.stdout.rstrip().rpartition("\n")
+    return output, time.perf_counter() - began, int(kilobytes) * 1024 / 1e9
 
 
 def report(**figures: Any) -> None:

@@ -6,6 +6,7 @@ import io
 import os
 import statistics
 import subprocess
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -66,14 +67,19 @@ def saving(folder: Path) -> None:
     common.report(what="saving", stall_ms=stall, copy_of_state_ms=copy, background_write_ms=write)
 
 
-def jpeg(folder: Path) -> None:
-    """On 500x375 noise with a photograph's 1/f spectrum."""
+def _grainy() -> Image.Image:
+    """Noise with a 1/f spectrum. Its JPEG is larger than most photographs', so it is hard."""
     frequency = np.hypot(np.fft.fftfreq(375)[:, None], np.fft.rfftfreq(500)) + 1e-2
     spectrum = np.fft.rfft2(np.random.default_rng(0).normal(size=(3, 375, 500))) / frequency
     planes = np.fft.irfft2(spectrum, (375, 500))
     planes = planes[0] + 0.25 * planes  # colour varies less than brightness
     pixels = (128 + 50 * planes / planes.std()).clip(0, 255).astype(np.uint8).transpose(1, 2, 0)
-    Image.fromarray(pixels).save(file := io.BytesIO(), "JPEG", quality=85)
+    return Image.fromarray(pixels)
+
+
+def jpeg(folder: Path, photo: Path | None = None) -> None:
+    picture = Image.open(photo).convert("RGB").resize((500, 375)) if photo else _grainy()
+    picture.save(file := io.BytesIO(), "JPEG", quality=85)
     data, size = file.getvalue(), Size(64, 64)
     works = {
         "cm": lambda: decode.fit(decode.clean(decode.opened(data, "", size), ""), size),
@@ -129,9 +135,11 @@ def main() -> None:
     parts = {part.__name__: part for part in (ranks, saving, jpeg, startup, tenfold)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=", ".join(parts))
-    names = parser.parse_args().parts or parts
+    parser.add_argument("--photo", type=Path, help="for jpeg, in place of noise")
+    args = parser.parse_args()
+    parts["jpeg"] = partial(jpeg, photo=args.photo)
     common.report(hardware=common.hardware())
-    for name in names:
+    for name in args.parts or parts:
         with TemporaryDirectory() as folder:
             parts[name](Path(folder))
 

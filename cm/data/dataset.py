@@ -1,7 +1,7 @@
 """What the trainer knows of data: examples by position in an endless, seeded stream."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from functools import lru_cache
 from typing import Any, NamedTuple, Self, TypeVar
 
