@@ -1,5 +1,6 @@
 """Reads a diffusers UNet2DModel and its scheduler."""
 
+import importlib
 import json
 import os
 import tempfile
@@ -30,7 +31,7 @@ def is_model(folder: str) -> bool:
 def download(name: str) -> str:
     """The local folder of a Hub model. The configs come first, so that refusing one is cheap."""
     hub = require("huggingface_hub", "diffusers", f"{name} does not exist here, and a Hub model")
-    hub.utils.disable_progress_bars()
+    importlib.import_module("huggingface_hub.utils").disable_progress_bars()
     try:
         folder = hub.snapshot_download(name, allow_patterns=["*.json"])
         unet = _configs(folder, name)[0]

@@ -80,8 +80,10 @@ def edit(
         if repaint is None:
             raise UserError("Inpainting needs --mask: a picture that is white where to repaint.")
         project = (~repaint).mul
-    # Fresh noise at every level lets the free part catch up with the known one.
-    plan = _plan(spec, math.inf, options.steps or _STEPS, "multistep")
+    # Wholly fresh noise at each level lets a hole catch up with its surroundings, but it makes a
+    # diffusion model drift to the average, and so would wash out added detail and colour.
+    sampler = "multistep" if task == "inpaint" else "ancestral"
+    plan = _plan(spec, math.inf, options.steps or _STEPS, sampler)
     return solve(constrained(denoiser, project, images), plan, draw)
 
 

@@ -48,6 +48,11 @@ def test_ddim_agrees_with_theirs(prediction):
     )
 
 
+def test_an_unknown_hub_name_gets_a_message_in_a_fresh_process():
+    line = support.script("image_sample", model_path="nobody/nothing")
+    support.launch(line).refused("nobody/nothing", "Hub")
+
+
 @pytest.mark.hub
 def test_ddim_agrees_on_a_published_model():
     assert ddim_gap("google/ddpm-cifar10-32", 20) < 1e-3
