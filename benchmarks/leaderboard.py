@@ -81,7 +81,7 @@ class Board:
         models = dict.fromkeys((1, 2, 18) if name in ("edm", "ddpm") else (1, 2), run)
         if name == "progdist":  # each stage ends in a model for its own number of steps
             two = max(s for s in saved if store.read(str(run), s).record["stage"] == "progdist-2")
-            models[2] = run / store.file_name("ema_power0.05_", two)
+            models[2] = run / store.file_name("model", two)
         files = {
             k: fashion.sample(run / f"calls{k}", count=self.samples, model_path=model, steps=k)
             for k, model in models.items()
