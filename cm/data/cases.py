@@ -17,6 +17,7 @@ from cm.errors import UserError
 MODALITIES = ("t1", "t1ce", "t2", "flair")
 _VOLUMES = (".nii.gz", ".nii")
 _MASK_SUFFIX = re.compile(r"[_-](mask|seg|segmentation|gt|label)$", re.IGNORECASE)
+_COMMENT = re.compile(r"#(?!N/A$|[A-Z/0]+[!?]$)")  # a spreadsheet's #REF! is a cell, not a comment
 
 
 @dataclass(frozen=True)
@@ -149,12 +150,12 @@ def _listed(folder: str, name: str, files: set[str]) -> list[Case]:
     cases = []
     for row in reader:
         cells = [cell.strip() for cell in row]
-        if not any(cells) or cells[0].startswith("#"):
+        if not any(cells) or _COMMENT.match(cells[0]):
             continue
         if not columns:
             titles = [cell.lower() for cell in cells]
             if "img" not in titles:
-                raise UserError(f"{where} has no header. Its first row must be ,img,seg")
+                raise UserError(f"{where} must start with the header ,img,seg. Put it first.")
             columns = [titles.index("img"), titles.index("seg") if "seg" in titles else None]
             continue
         image, mask = (cells[c] if c is not None and c < len(cells) else "" for c in columns)

@@ -26,6 +26,7 @@ LIST = ",img,seg\n0,Data/é1.jpg,Truth/a.png\n1,Data/b c.jpg,Truth/b.png\n"
         .replace("/", "\\")
         .replace("\n", "\r\n;;\r\n\r\n")
         .encode("utf-8-sig"),
+        ("# exported\n" + LIST.replace("\n0,", "\n#REF!,")).encode(),
         ("sep=;\n" + LIST.replace(",", ";")).encode(),
         '"seg","img"\r"Truth/a.png", "./Data/é1.jpg"\r"Truth/b.png","Data/b c.jpg"'.encode(),
     ],
