@@ -49,6 +49,8 @@ def choose_kernel(wanted: str, device: torch.device, dtype: torch.dtype, head_si
     if device.type != "cuda":
         if wanted == "flash":
             return wanted  # torch has a flash kernel for CPUs too
+        if device.type == "cpu" and dtype == torch.float32:
+            return "fused"
         log.notice(
             f"attention uses matrix products up to {_CPU_MATMUL_POSITIONS} positions, "
             "because without a GPU they are faster than the flash kernel."

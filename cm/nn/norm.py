@@ -55,8 +55,12 @@ class GroupNorm(nn.Module):
     def forward(self, x: Tensor, scale_shift: Tensor | None = None, silu: bool = True) -> Tensor:
         """x: [B, C, H, W]; scale_shift: [B, 2C], applied as `norm * (1 + scale) + shift`."""
         arguments = (self.weight, self.bias, scale_shift, self.groups, silu)
-        if _plain or torch.compiler.is_compiling():
+        compiling = torch.compiler.is_compiling()
+        if _plain or (compiling and not x.is_cpu):
             return plain_norm(x, *arguments)
+        if compiling:
+            gain, shift = _affine(self.weight, self.bias, scale_shift)
+            return _TracedNorm.apply(x, gain, shift, self.groups, silu)
         x = x.contiguous(memory_format=torch.channels_last)
         fused = gpu_kernels.norm_for(x, self.groups) or _FoldedNorm
         return fused.apply(x, *arguments)
@@ -160,3 +164,46 @@ class _FoldedNorm(torch.autograd.Function):
             dgain, dshift = dgain * scale, dshift * scale
         dx = dx.unflatten(1, x.shape[2:]).permute(0, 3, 1, 2)
         return dx, dgain.sum(0), dshift.sum(0), dscale_shift, None, None
+
+
+class _TracedNorm(torch.autograd.Function):
+    """The same folding for torch.compile on a CPU, where every pass becomes one vectorised loop.
+
+    Sums run over each channel first: a group is too narrow to fill a vector.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, gain: Tensor, shift: Tensor, groups: int, silu: bool
+    ) -> Tensor:
+        wide = x.to(gain.dtype)
+        means = wide.mean((2, 3))
+        variances = (wide - means[..., None, None]).square().mean((2, 3))
+        mean = _group_mean(means, groups)
+        rstd = (_group_mean(variances + (means - mean).square(), groups) + EPS).rsqrt()
+        terms = _stored(mean, gain * rstd, shift.expand_as(mean), rstd)
+        ctx.save_for_backward(x, gain, terms)
+        ctx.groups, ctx.silu = groups, silu
+        y = (wide - terms[0]) * terms[1] + terms[2]
+        return (F.silu(y) if silu else y).to(x.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, gain, terms = ctx.saved_tensors
+        mean, a, shift, rstd = terms.unbind()
+        centred, dz, rstd = x.to(gain.dtype) - mean, grad.to(gain.dtype), rstd.flatten(1)
+        if ctx.silu:
+            dz = torch.ops.aten.silu_backward(dz, centred * a + shift)
+        dshift, dgain = dz.sum((2, 3)), (dz * centred).sum((2, 3)) * rstd
+        factor = rstd / -(x.shape[2] * x.shape[3])
+        slope, offset = _stored(
+            _group_mean(dgain * gain, ctx.groups) * factor * rstd,
+            _group_mean(dshift * gain, ctx.groups) * factor,
+        ).unbind()
+        dx = (dz * a + centred * slope + offset).to(x.dtype)
+        return dx, dgain.sum_to_size(gain.shape), dshift.sum_to_size(gain.shape), None, None
+
+
+def _stored(*terms: Tensor) -> Tensor:
+    """[B, C] each to [n, B, C, 1, 1]. Stacked, the compiler works them out once, not each pixel."""
+    return torch.stack(terms)[..., None, None]
