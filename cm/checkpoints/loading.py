@@ -62,8 +62,7 @@ def for_inference(found: Weights, runtime: Runtime, network: NetworkFactory | No
     model.configure(runtime, device)
     nn_runtime.store_in_compute_type(model.net)
     if runtime.compile:  # a classifier's backward pass would meet memory that a graph has reused
-        graphs = device.type == "cuda" and not found.spec.pool
-        model.net.compile(mode="reduce-overhead" if graphs else None)
+        nn_runtime.compile_network(model.net, device, cuda_graphs=not found.spec.pool)
     return model
 
 

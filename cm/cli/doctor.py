@@ -17,7 +17,7 @@ from cm.ranks import devices, launchers
 
 _KERNELS = {
     "flash": "flash",
-    "fused": "torch's next best after flash",
+    "fused": "torch's choice of kernel",
     "cpu": "matrix products, and flash above 256 positions",
     "standard": "matrix products",
 }

@@ -12,7 +12,7 @@ from cm.errors import UserError
 from cm.nn.cpu_attention import BlockedAttention
 from cm.nn.norm import wants_plain
 
-# Up to here plain matrix products beat the CPU's fused kernel, and their weights are small.
+# Up to here, in half precision, matrix products beat the CPU's fused kernel.
 _CPU_MATMUL_POSITIONS = 256
 
 
@@ -43,17 +43,17 @@ def attend(qkv: Tensor, heads: int, part_major: bool, kernel: str) -> Tensor:
 
 
 def choose_kernel(wanted: str, device: torch.device, dtype: torch.dtype, head_size: int) -> str:
-    """Resolve --attention to flash, standard, cpu (by length) or fused (torch's next best)."""
+    """Resolve --attention to flash, standard, cpu (by length) or fused (torch's choice)."""
     if wanted == "standard":
         return wanted
     if device.type != "cuda":
         if wanted == "flash":
             return wanted  # torch has a flash kernel for CPUs too
         if device.type == "cpu" and dtype == torch.float32:
-            return "fused"
+            return "fused"  # torch chooses that flash kernel
         log.notice(
             f"attention uses matrix products up to {_CPU_MATMUL_POSITIONS} positions, "
-            "because without a GPU they are faster than the flash kernel."
+            "because in half precision without a GPU they are faster than the flash kernel."
         )
         return "cpu" if device.type == "cpu" else "fused"
     obstacle = flash_obstacle(device, dtype, head_size)

@@ -82,6 +82,13 @@ def enlarge(x: Tensor) -> Tensor:
     return pixels.reshape(batch, 2 * height, 2 * width, channels).permute(0, 3, 1, 2)
 
 
+def join(*parts: Tensor) -> Tensor:
+    """Along the channels. Joined as dimension 1, the compiler may leave channels-last."""
+    if len(parts) == 1:
+        return parts[0]
+    return torch.cat([part.permute(0, 2, 3, 1) for part in parts], dim=3).permute(0, 3, 1, 2)
+
+
 class Downsample(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()

@@ -60,7 +60,8 @@ class GroupNorm(nn.Module):
             return plain_norm(x, *arguments)
         if compiling:
             gain, shift = _affine(self.weight, self.bias, scale_shift)
-            return _TracedNorm.apply(x, gain, shift, self.groups, silu)
+            y = _TracedNorm.apply(x.permute(0, 2, 3, 1), gain, shift, self.groups, silu)
+            return y.permute(0, 3, 1, 2)
         x = x.contiguous(memory_format=torch.channels_last)
         fused = gpu_kernels.norm_for(x, self.groups) or _FoldedNorm
         return fused.apply(x, *arguments)
@@ -169,7 +170,8 @@ class _FoldedNorm(torch.autograd.Function):
 class _TracedNorm(torch.autograd.Function):
     """The same folding for torch.compile on a CPU, where every pass becomes one vectorised loop.
 
-    Sums run over each channel first: a group is too narrow to fill a vector.
+    Sums run over each channel first: a group is too narrow to fill a vector. `x` is [B, H, W, C],
+    so that the buffers which the compiler lays out for itself are channels-last too.
     """
 
     @staticmethod
@@ -177,8 +179,8 @@ class _TracedNorm(torch.autograd.Function):
         ctx: Any, x: Tensor, gain: Tensor, shift: Tensor, groups: int, silu: bool
     ) -> Tensor:
         wide = x.to(gain.dtype)
-        means = wide.mean((2, 3))
-        variances = (wide - means[..., None, None]).square().mean((2, 3))
+        means = wide.mean((1, 2))
+        variances = (wide - means[:, None, None]).square().mean((1, 2))
         mean = _group_mean(means, groups)
         rstd = (_group_mean(variances + (means - mean).square(), groups) + EPS).rsqrt()
         terms = _stored(mean, gain * rstd, shift.expand_as(mean), rstd)
@@ -194,8 +196,8 @@ class _TracedNorm(torch.autograd.Function):
         centred, dz, rstd = x.to(gain.dtype) - mean, grad.to(gain.dtype), rstd.flatten(1)
         if ctx.silu:
             dz = torch.ops.aten.silu_backward(dz, centred * a + shift)
-        dshift, dgain = dz.sum((2, 3)), (dz * centred).sum((2, 3)) * rstd
-        factor = rstd / -(x.shape[2] * x.shape[3])
+        dshift, dgain = dz.sum((1, 2)), (dz * centred).sum((1, 2)) * rstd
+        factor = rstd / -(x.shape[1] * x.shape[2])
         slope, offset = _stored(
             _group_mean(dgain * gain, ctx.groups) * factor * rstd,
             _group_mean(dshift * gain, ctx.groups) * factor,
@@ -205,5 +207,5 @@ class _TracedNorm(torch.autograd.Function):
 
 
 def _stored(*terms: Tensor) -> Tensor:
-    """[B, C] each to [n, B, C, 1, 1]. Stacked, the compiler works them out once, not each pixel."""
-    return torch.stack(terms)[..., None, None]
+    """[B, C] each to [n, B, 1, 1, C]. Stacked, the compiler works them out once, not each pixel."""
+    return torch.stack(terms)[:, :, None, None]

@@ -3,6 +3,7 @@
 import ctypes
 import os
 import platform
+import shutil
 from functools import cache
 
 import torch
@@ -17,6 +18,7 @@ from cm.nn.options import Runtime
 from cm.nn.unet import Encoder
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_CPP_COMPILERS = {"Darwin": "clang++", "Windows": "cl"}  # torch looks for these, or else g++
 
 
 def has_bf16(device: torch.device) -> bool:
@@ -81,6 +83,21 @@ def configure(net: nn.Module, runtime: Runtime, dtype: torch.dtype, device: torc
         net.unet.enable_gradient_checkpointing()
     elif runtime.use_checkpoint:
         log.notice("--use_checkpoint has no effect on your own network.")
+
+
+def compile_network(net: nn.Module, device: torch.device, cuda_graphs: bool = False) -> None:
+    """Apply --compile. The work is done at the first call."""
+    compiler = os.environ.get("CXX", _CPP_COMPILERS.get(platform.system(), "g++"))
+    if device.type == "cpu" and not shutil.which(compiler):
+        raise UserError(
+            f"--compile True needs a C++ compiler on a CPU, and {compiler} was not found. "
+            "Install it, set CXX to another, or drop --compile."
+        )
+    if device.type == "cpu" and isinstance(net, Encoder):
+        # It is channels-last already, and the layout pass would transpose its [B, H, W, C] views.
+        net.compile(options={"layout_optimization": False})
+    else:
+        net.compile(mode="reduce-overhead" if cuda_graphs and device.type == "cuda" else None)
 
 
 def store_in_compute_type(net: nn.Module) -> None:

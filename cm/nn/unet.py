@@ -81,7 +81,7 @@ class Encoder(nn.Module):
         """Apply a block to its joined inputs. Joining inside spares keeping the joined copy."""
 
         def joined(*parts: Tensor) -> Tensor:
-            return block(torch.cat(parts, dim=1) if len(parts) > 1 else parts[0], embedding)
+            return block(blocks.join(*parts), embedding)
 
         if self.recompute and torch.is_grad_enabled() and not wants_plain():
             replay = self.training and self.arch.dropout > 0 and not embedding.is_meta

@@ -8,7 +8,7 @@ from cm import rng
 from cm.checkpoints.transplant import transplant
 from cm.checkpoints.weights import Weights
 from cm.diffusion.model import Model
-from cm.nn.runtime import store_in_compute_type
+from cm.nn.runtime import compile_network, store_in_compute_type
 from cm.objectives.base import Helpers, Objective, Stage
 from cm.training.job import Job
 
@@ -42,7 +42,7 @@ def objective(
             if job.optimization.low_memory and name in ("teacher", "guide"):
                 store_in_compute_type(child.net)
             if job.runtime.compile and child.device == device:
-                child.net.compile()
+                compile_network(child.net, device)
     return made.train()
 
 

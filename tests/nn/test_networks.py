@@ -1,30 +1,42 @@
+import shutil
+
 import pytest
 import torch
 from torch.nn import functional as F
 
-from cm.nn import attention, blocks, norm
+from cm.errors import UserError
+from cm.nn import attention, blocks, norm, runtime
 from cm.nn.options import Runtime
 from tests.support import random_model
 
 CPU = torch.device("cpu")
 
 
+@pytest.fixture(params=[False, True], ids=["eager", "as compiled"])
+def either_norm(request, monkeypatch):
+    monkeypatch.setattr(torch.compiler, "is_compiling", lambda: request.param)
+
+
 @pytest.mark.parametrize("modulated", [False, True])
 @pytest.mark.parametrize("silu", [False, True])
-def test_norm_gradients_are_exact(modulated, silu):
+def test_norm_gradients_are_exact(either_norm, modulated, silu):
     shapes = [(2, 6, 3, 2), (6,), (6,), *[(2, 12)] * modulated]
     inputs = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in shapes]
-    rest = (*[None] * (not modulated), 3, silu)
-    torch.testing.assert_close(
-        norm._FoldedNorm.apply(*inputs, *rest), norm.plain_norm(*inputs, *rest)
-    )
-    assert torch.autograd.gradcheck(lambda *x: norm._FoldedNorm.apply(*x, *rest), inputs)
+    layer = norm.GroupNorm(6, 3)
+
+    def ours(x, weight, bias, scale_shift=None):
+        parameters = {"weight": weight, "bias": bias}
+        return torch.func.functional_call(layer, parameters, (x, scale_shift, silu))
+
+    expected = norm.plain_norm(*inputs, *[None] * (not modulated), 3, silu)
+    torch.testing.assert_close(ours(*inputs), expected)
+    assert torch.autograd.gradcheck(ours, inputs)
 
 
 @pytest.mark.parametrize(
     "dtype, mean", [(torch.bfloat16, 60), (torch.float16, 300), (torch.float32, 1e4)]
 )
-def test_norm_keeps_the_variance_under_a_large_mean(dtype, mean):
+def test_norm_keeps_the_variance_under_a_large_mean(either_norm, dtype, mean):
     x, grad = (
         (torch.randn(2, 32, 16, 16) + mean).to(dtype).requires_grad_(),
         torch.randn(2, 32, 16, 16),
@@ -48,6 +60,14 @@ def test_attention_kernels_agree_with_gradients(part_major):
     expected, *others = ((out, torch.autograd.grad(out, qkv, grad)) for out in outputs)
     for found in others:
         torch.testing.assert_close(found, expected, atol=1e-5, rtol=1e-4)
+
+
+def test_float32_on_a_cpu_takes_the_flash_kernel():
+    model = random_model()
+    model.configure(Runtime(precision="fp32"), CPU)
+    with torch.profiler.profile() as profile:
+        model(torch.randn(2, 3, 8, 8), torch.ones(2))
+    assert any("_flash_attention" in event.key for event in profile.key_averages())
 
 
 def test_an_old_gpu_falls_back_and_says_why_once(monkeypatch, capsys):
@@ -94,3 +114,28 @@ def test_the_network_compiles_as_one_graph(fields):
     torch.testing.assert_close(compiled(*inputs), model.net(*inputs), atol=0.05, rtol=0.05)
     compiled.train()(*inputs).sum().backward()
     assert all(p.grad is not None for p in model.parameters())
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="compiling for a CPU needs a C++ compiler")
+def test_compiled_code_gives_the_eager_outputs_and_gradients():
+    model = random_model(channel_mult=(1,), attention_resolutions=(), norm_groups=8)
+    model.configure(Runtime(precision="fp32"), CPU)
+    x, sigma = torch.randn(2, 3, 8, 8), torch.tensor([0.5, 2.0])
+
+    def results():
+        out = model.raw(x, sigma)
+        return out, torch.autograd.grad(out.square().sum(), list(model.parameters()))
+
+    eager = results()
+    runtime.compile_network(model.net, CPU)
+    compiled = results()
+    with torch.profiler.profile() as profile:
+        results()
+    assert any("CompiledFxGraph" in event.key for event in profile.key_averages())
+    torch.testing.assert_close(compiled, eager, atol=1e-3, rtol=1e-3)
+
+
+def test_compiling_without_a_compiler_is_refused(monkeypatch):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    with pytest.raises(UserError, match="no-such-compiler was not found.*drop --compile"):
+        runtime.compile_network(random_model().net, CPU)
