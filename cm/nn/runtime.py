@@ -95,7 +95,8 @@ def compile_network(net: nn.Module, device: torch.device, cuda_graphs: bool = Fa
         )
     if device.type == "cpu" and isinstance(net, Encoder):
         # It is channels-last already, and the layout pass would transpose its [B, H, W, C] views.
-        net.compile(options={"layout_optimization": False})
+        # Each batch size gets its own code: torch fails to build the norm's for a variable one.
+        net.compile(dynamic=False, options={"layout_optimization": False})
     else:
         net.compile(mode="reduce-overhead" if cuda_graphs and device.type == "cuda" else None)
 

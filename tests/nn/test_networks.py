@@ -118,13 +118,15 @@ def test_the_network_compiles_as_one_graph(fields):
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="compiling for a CPU needs a C++ compiler")
 def test_compiled_code_gives_the_eager_outputs_and_gradients():
-    model = random_model(channel_mult=(1,), attention_resolutions=(), norm_groups=8)
+    model = random_model(channel_mult=(1,), attention_resolutions=(), norm_groups=2)
     model.configure(Runtime(precision="fp32"), CPU)
-    x, sigma = torch.randn(2, 3, 8, 8), torch.tensor([0.5, 2.0])
+    x, sigma = torch.randn(3, 3, 8, 8), torch.tensor([0.5, 2.0, 9.0])
 
     def results():
         out = model.raw(x, sigma)
-        return out, torch.autograd.grad(out.square().sum(), list(model.parameters()))
+        with torch.no_grad():
+            last_batch = model.raw(x[:2], sigma[:2])
+        return out, last_batch, torch.autograd.grad(out.square().sum(), list(model.parameters()))
 
     eager = results()
     runtime.compile_network(model.net, CPU)
@@ -137,5 +139,5 @@ def test_compiled_code_gives_the_eager_outputs_and_gradients():
 
 def test_compiling_without_a_compiler_is_refused(monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
-    with pytest.raises(UserError, match="no-such-compiler was not found.*drop --compile"):
+    with pytest.raises(UserError, match=r"no-such-compiler was not found.*drop --compile"):
         runtime.compile_network(random_model().net, CPU)
