@@ -19,10 +19,13 @@ def either_norm(request, monkeypatch):
 
 @pytest.mark.parametrize("modulated", [False, True])
 @pytest.mark.parametrize("silu", [False, True])
-def test_norm_gradients_are_exact(either_norm, modulated, silu):
-    shapes = [(2, 6, 3, 2), (6,), (6,), *[(2, 12)] * modulated]
+@pytest.mark.parametrize("mean", [0.5, 50])
+@pytest.mark.parametrize("size", [(3, 2), (1, 1)])
+def test_norm_gradients_are_exact(either_norm, modulated, silu, mean, size):
+    shapes = [(2, 9, *size), (9,), (9,), *[(2, 18)] * modulated]
     inputs = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in shapes]
-    layer = norm.GroupNorm(6, 3)
+    inputs[0].data += mean
+    layer = norm.GroupNorm(9, 3)
 
     def ours(x, weight, bias, scale_shift=None):
         parameters = {"weight": weight, "bias": bias}
@@ -34,7 +37,8 @@ def test_norm_gradients_are_exact(either_norm, modulated, silu):
 
 
 @pytest.mark.parametrize(
-    "dtype, mean", [(torch.bfloat16, 60), (torch.float16, 300), (torch.float32, 1e4)]
+    "dtype, mean",
+    [(torch.bfloat16, 60), (torch.float16, 300), *((torch.float32, m) for m in (9, 1e3, 1e4, 1e5))],
 )
 def test_norm_keeps_the_variance_under_a_large_mean(either_norm, dtype, mean):
     x, grad = (
