@@ -86,22 +86,27 @@ def fastest(
             dtype,
         )
 
-    setups = itertools.product(("contiguous", "channels_last"), ("sdpa", "matmul"))
-    times = {setup: common.interleaved({"": make(*setup)}, 2)[""] for setup in setups}
-    best = min(times, key=times.__getitem__)
+    best, *others = itertools.product(("contiguous", "channels_last"), ("matmul", "sdpa"))
+    for other in others:  # in turns, or drift would choose; two at a time, to spare memory
+        times = common.interleaved({"best": make(*best), "other": make(*other)}, 5)
+        best = other if times["other"] < times["best"] else best
     return ", ".join(best), make(*best, compiled)
 
 
-def convolution_rate(dtype: torch.dtype) -> float:
-    """FLOP/s of a 3×3 convolution that suits the device."""
+def convolutions(dtype: torch.dtype) -> tuple[Work, int]:
+    """A few 3×3 convolutions that suit the device, and their FLOPs."""
     device = dist_util.dev()
     batch, width = (64, 512) if device.type == "cuda" else (16, 128)
     x, weight = (
         torch.randn(shape, device=device, dtype=dtype).contiguous(memory_format=torch.channels_last)
         for shape in ((batch, width, 32, 32), (width, width, 3, 3))
     )
-    time = common.interleaved({"": lambda: F.conv2d(x, weight, padding=1)}, 15)[""]
-    return 2 * 9 * width * x.numel() / time
+
+    def work() -> None:
+        for _ in range(8):
+            F.conv2d(x, weight, padding=1)
+
+    return work, 8 * 2 * 9 * width * x.numel()
 
 
 def saved_bytes(net: nn.Module, forward: Work) -> int:
@@ -132,15 +137,14 @@ def main() -> None:
     dtype = runtime.DTYPES[runtime.precision(options, device)]
     case = common.CASES[args.case] | {"precision": args.precision, "compile": args.compile}
     batch = case["global_batch_size"] = args.batch or case["global_batch_size"]
-    rate = convolution_rate(dtype)
     common.report(
         hardware=common.hardware(),
         case=args.case,
         batch=batch,
         dtype=str(dtype),
         compiled=args.compile,
-        convolution_gflops=rate / 1e9,
     )
+    race = partial(compare, dtype=dtype, rounds=args.rounds)
 
     with common.live_trainer(**case, optimizer="adamw", ema_rate="0.9999") as (step, learner, _):
         model, spec = learner.objective.model, learner.objective.model.spec
@@ -149,12 +153,10 @@ def main() -> None:
             Model(spec)(x.to("meta"), sigma.to("meta"))
         flops = counter.get_total_flops()
         setup, theirs = fastest(their_training, spec, x, dtype, "default" * args.compile)
-        times = common.interleaved({"cm": step, "diffusers": theirs}, args.rounds)
-        compare("training", times, setup, 3 * flops / rate)
+        race("training", step, theirs, setup, 3 * flops)
         if not args.compile:
             with common.live_trainer(**case) as (default, *_):
-                times = common.interleaved({"cm": default, "diffusers": theirs}, args.rounds)
-            compare("training with muon and two averages", times, setup, 3 * flops / rate)
+                race("training with muon and two averages", default, theirs, setup, 3 * flops)
             del default, _
             net, ours = (
                 their_net(spec, "contiguous", "sdpa"),
@@ -174,21 +176,22 @@ def main() -> None:
     ours_once = torch.no_grad()(partial(samplers.euler, denoise, x, 2.0, 1.0, lambda: x))
     mode = ("reduce-overhead" if device.type == "cuda" else "default") * args.compile
     setup, theirs = fastest(their_sampling, spec, x, dtype, mode)
-    compare(
-        "sampling",
-        common.interleaved({"cm": ours_once, "diffusers": theirs}, args.rounds),
-        setup,
-        flops / rate,
-    )
+    race("sampling", ours_once, theirs, setup, flops)
 
 
-def compare(what: str, times: dict[str, float], setup: str, limit: float) -> None:
+def compare(
+    what: str, ours: Work, theirs: Work, setup: str, flops: int, dtype: torch.dtype, rounds: int
+) -> None:
+    convolve, convolved = convolutions(dtype)
+    times = common.interleaved({"cm": ours, "diffusers": theirs, "convolve": convolve}, rounds)
+    rate = convolved / times["convolve"]
     common.report(
         what=what,
         cm_ms=1e3 * times["cm"],
         diffusers_ms=1e3 * times["diffusers"],
         speedup=times["diffusers"] / times["cm"],
-        share_of_convolution_rate=limit / times["cm"],
+        convolution_gflops=rate / 1e9,
+        share_of_convolution_rate=flops / rate / times["cm"],
         diffusers_setup=setup,
     )
 
