@@ -24,6 +24,7 @@ METHODS: dict[str, dict[str, Any]] = {
     "ect": {"training_mode": "ect"},
     "ict": {"training_mode": "ict"},
     "consistency_training": {"training_mode": "consistency_training"},
+    "consistency_training-no-lag": {"training_mode": "consistency_training", "start_ema": 0},
     "edm": {"training_mode": "edm"},
     "ddpm": {"training_mode": "ddpm", "noise_schedule": "cosine", "prediction": "v"},
     "ect-unguided": {"training_mode": "ect", "guidance_scale": 1},
