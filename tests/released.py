@@ -1,0 +1,119 @@
+"""The command lines and jobs whose results with cm 1.0.0 are stored in fixtures/format1."""
+
+import zipfile
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from tests.support import FIXTURES, folder_of, picture
+
+_NET = "--num_channels 4 --channel_mult 1 --num_res_blocks 1 --num_head_channels 4 --norm_groups 2"
+_RUN = "--total_training_steps 6 --global_batch_size 4 --save_interval 1 --preview_interval -1"
+_RUN += " --precision fp32 --ema_rate 0.5"
+_TINY = f"{_NET} {_RUN} --image_size 8"
+STORED_STEP = 4
+
+JOBS = {
+    "edm": f"image_train {_TINY} --training_mode edm --label_dropout 0.2 --dropout 0.1",
+    "ddpm": f"image_train {_TINY} --training_mode ddpm --learn_sigma True --diffusion_steps 3 "
+    "--noise_schedule cosine --schedule_sampler loss-second-moment",
+    "ect": f"image_train {_TINY} --data_dir pets --random_flip True --random_crop True",
+    "cmt": f"image_train {_TINY} --training_mode cmt --trajectory_steps 2",
+    "scm": f"image_train {_TINY} --training_mode scm",
+    "ict": f"image_train {_TINY} --training_mode ict",
+    "cd": f"image_train {_TINY} --training_mode consistency_distillation --start_ema 0.9",
+    "ct": f"image_train {_TINY} --training_mode consistency_training",
+    "progdist": f"image_train {_TINY} --training_mode progdist --start_scales 4 --pretrain_steps 1",
+    "taught": f"image_train {_RUN} --teacher_model_path jobs/ddpm --training_mode scm",
+    "guided": f"image_train {_RUN} --teacher_model_path jobs/edm --guidance_scale 2 "
+    "--guide_model_path jobs/edm/model000004.pt",
+    "tuned": f"image_train {_RUN} --init_from jobs/edm --data_dir pets --image_size 16",
+    "cm_train": f"cm_train {_TINY} --data_dir pets --pretrain_steps 2 --loss_norm l2",
+    "classifier": f"classifier_train {_TINY} --data_dir pets --num_classes 2 --anneal_lr True",
+    "super_res": f"super_res_train {_TINY} --data_dir pets --small_size 4",
+    "segmentation": f"segmentation_train {_TINY} --data_dir scans",
+    "subject": f"subject_train {_RUN} --actual_resume jobs/edm --data_root pets/cat --token sks "
+    "--class_word 3 --num_class_images 4",
+}
+"""Each is stored at STORED_STEP, beside the weights that it ended with."""
+
+LINES = [
+    "image_train",
+    "image_train --total_training_steps 50",
+    "image_train --batch_size 8 --dry_run_ranks 4",
+    "image_train --batch_size 8 --global_batch_size 100",
+    "image_train --lr_anneal_steps 300",
+    "image_train --data_dir pets",
+    "image_train --data_dir pets --image_size 64",
+    "image_train --data_dir pets --image_size 16x32 --class_cond False",
+    "image_train --data_dir pets --channel_mult 1,2 --num_heads 2",
+    "image_train --data_dir pets --num_channels 96 --optimizer adamw",
+    "image_train --data_dir pets --distill False",
+    "image_train --data_dir pets --label_dropout 0",
+    "image_train --data_dir pets --guidance_scale 3 --guidance_interval 0.2,2",
+    "image_train --data_dir pets --pretrain_steps 0",
+    "image_train --data_dir pets --low_memory True --use_fp16 False",
+    "image_train --data_dir many.npy",
+    "image_train --data_dir many.npy --global_batch_size 500 --eval_interval -1",
+    *(f"image_train --data_dir pets --training_mode {mode}" for mode in (
+        "cmt", "scm", "ict", "consistency_distillation", "consistency_training", "progdist",
+        "edm", "ddpm",
+    )),
+    "image_train --data_dir pets --training_mode progdist --lr_anneal_steps 100",
+    "image_train --data_dir pets --training_mode edm --total_training_steps 0",
+    "image_train --data_dir pets --noise_schedule cosine",
+    "image_train --data_dir pets --predict_xstart True --batch_size 3",
+    "image_train --data_dir pets --learn_sigma True --lr_anneal_steps 40",
+    "image_train --learn_sigma True",
+    "image_train --data_dir pets --schedule_sampler lognormal",
+    "image_train --data_dir pets --preset fashion-mnist",
+    "image_train --data_dir pets --preset fashion-mnist --lr_anneal_steps 70 --num_channels 16",
+    "image_train --data_dir pets --preset ct_imagenet64",
+    "image_train --data_dir pets --preset edm_bedroom256_ema --batch_size 2",
+    "image_train --data_dir pets --preset 64x64_diffusion",
+    "image_train --teacher_model_path jobs/edm",
+    "image_train --teacher_model_path jobs/edm --training_mode cmt --guidance_scale 2",
+    "image_train --teacher_model_path jobs/ddpm --training_mode consistency_training",
+    "image_train --init_from jobs/edm --data_dir pets",
+    "image_train --init_from jobs/ddpm --data_dir pets --image_size 16 --sigma_max 20",
+    "image_train --init_from jobs/ect --data_dir pets",
+    "image_train --init_from jobs/ect --data_dir pets --ect_end_ratio 64",
+    "image_train --init_from jobs/edm --training_mode ect",
+    "image_train --out_dir jobs/cd --total_training_steps 20 --lr 0.5",
+    "image_train --out_dir jobs/edm --use_fp16 False",
+    "image_train --config jobs/scm/config.json --seed 3",
+    "edm_train --data_dir pets",
+    "edm_train --data_dir pets --init_from jobs/ict",
+    "cm_train --data_dir pets",
+    "cm_train --data_dir pets --training_mode progdist --scale_mode progdist",
+    "cm_train --data_dir pets --preset cd_imagenet64_lpips",
+    "classifier_train --data_dir pets --anneal_lr True --iterations 900",
+    "classifier_train --data_dir pets --val_data_dir pets --preset 128x128_classifier",
+    "super_res_train --data_dir pets",
+    "super_res_train --data_dir pets --large_size 32 --small_size 8 --training_mode edm",
+    "segmentation_train --data_dir scans",
+    "segmentation_train --data_dir scans --training_mode ect --image_size 32",
+    "segmentation_train --data_dir scans --learn_sigma True --batch_size 8",
+    "subject_train --actual_resume jobs/edm --data_root pets/cat --reg_data_root pets/dog "
+    "--token sks --class_word 3",
+    "subject_train --actual_resume jobs/ict --data_root pets/cat --prior_loss_weight 0 "
+    "--token sks --class_word 3",
+]  # fmt: skip
+"""What each resolves to, on a CPU and on a GPU, is stored in settings.json.gz."""
+
+
+def write_data():
+    names = [f"{kind}/{number}.png" for kind in ("cat", "dog") for number in range(3)]
+    folder_of("pets", names, size=(90, 70))
+    np.save("many.npy", np.random.default_rng(0).integers(0, 256, (6000, 12, 12), np.uint8))
+    folder_of("scans/images", ["a.png", "b.png"], size=(20, 20), channels=1)
+    Path("scans/masks").mkdir()
+    for seed, name in enumerate(("a.png", "b.png")):
+        Image.fromarray(np.asarray(picture(seed, (20, 20), 1)) > 128).save(f"scans/masks/{name}")
+
+
+def unpack():
+    """The data and the stored jobs, in the working folder."""
+    write_data()
+    zipfile.ZipFile(FIXTURES / "format1/jobs.zip").extractall("jobs")

@@ -1,0 +1,83 @@
+"""What cm 1.0.0 resolved, stored and offered still holds."""
+
+import dataclasses
+import gzip
+import inspect
+import json
+import pickle
+from pathlib import Path
+
+import pytest
+import torch
+
+import cm
+from cm import dist_util
+from cm.cli.commands import COMMANDS
+from cm.flags import flags_of
+from cm.training import memory
+from tests import released, support
+from tests.support import FIXTURES, cli
+
+SETTINGS = json.loads(gzip.decompress((FIXTURES / "format1/settings.json.gz").read_bytes()))
+DEFAULTS = json.loads((FIXTURES / "format1/defaults.json").read_text())
+
+
+def resolved(job):
+    stages = [[s.name, s.steps, s.lr_scale, s.anneal_scale, s.passes] for s in job.stages]
+    found = {"flags": job.settings, "spec": json.loads(job.spec.to_json()), "stages": stages}
+    return json.loads(json.dumps(found).replace(f"{Path.cwd()}/", ""))
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_command_lines_resolve_as_they_did(device, monkeypatch):
+    released.unpack()
+    plans = []
+    monkeypatch.setattr(memory, "dry_run", plans.append)
+    monkeypatch.setattr(dist_util.job, "device", torch.device(device))
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
+    for line in released.LINES:
+        cli(*line.split(), dry_run=True).ok()
+        assert resolved(plans.pop()) == SETTINGS[f"{device}: {line}"], line
+
+
+def distance(a, b):
+    """A mean, because Adam magnifies another CPU's rounding of the odd gradient near zero."""
+    a, b = support.tensors(a), support.tensors(b)
+    assert list(a) == list(b)
+    return float(torch.cat([(a[key] - b[key]).flatten() for key in a]).abs().mean())
+
+
+@pytest.mark.parametrize("name", released.JOBS)
+def test_each_kind_of_job_resumes_and_trains_as_it_did(name):
+    released.unpack()
+    line, finished = released.JOBS[name].split(), f"jobs/{name}/finished.pt"
+    moved = distance(f"jobs/{name}/model000004.pt", finished)
+    cli(*line, out_dir="afresh").ok()
+    assert "resuming from step 4" in cli(*line, out_dir=f"jobs/{name}").ok().out
+    for run in ("afresh", f"jobs/{name}"):
+        assert distance(f"{run}/model000006.pt", finished) < 0.1 * moved, run
+
+
+@pytest.mark.parametrize("name", DEFAULTS)
+def test_defaults_are_as_they_were(name):
+    if name in COMMANDS:
+        now = {flag.name: flag.default for flag in flags_of(*COMMANDS[name].groups).values()}
+    else:
+        parameters = inspect.signature(getattr(cm, name)).parameters.values()
+        now = {parameter.name: parameter.default for parameter in parameters}
+    assert {key: repr(now[key]) for key in DEFAULTS[name]} == DEFAULTS[name]
+
+
+def test_spec_takes_its_fields_in_the_same_order():
+    positional = [field.name for field in dataclasses.fields(cm.Spec) if not field.kw_only]
+    assert positional == list(DEFAULTS["Spec"])
+
+
+def test_batch_and_prediction_are_tuples_of_four_and_three():
+    batch = cm.Batch(torch.zeros(2), weight=torch.ones(2))
+    x, y, image, weight = batch._replace(y=7)
+    assert (x is batch[0], y, image, weight is batch[-1]) == (True, 7, None, True)
+    assert batch._fields == tuple(batch._asdict()) == ("x", "y", "image", "weight")
+    assert type(batch.rows(0, 1)) is type(pickle.loads(pickle.dumps(batch))) is cm.Batch
+    assert cm.Batch._make([1, 2, 3, 4]) == (1, 2, 3, 4)
+    assert tuple(cm.Prediction(1)._replace(grad=3)) == (1, None, 3)
