@@ -19,16 +19,17 @@ import numpy as np
 import torch
 
 from cm import dist_util, log
+from cm.commands import train
 from cm.data.loader import Loader
 from cm.flags import Flags, spell
-from cm.nn.runtime import tune_process
-from cm.training import assembly, runlog, tasks
-from cm.training.job import Task
+from cm.networks.runtime import tune_process
+from cm.planning.options import GROUPS
+from cm.training import build, logs
+from cm.training.job import TrainCommand
 from cm.training.learner import Learner
-from cm.training.loop import Trainer
 from cm.training.monitors import Monitors
-from cm.training.options import GROUPS
 from cm.training.resolve import resolve
+from cm.training.trainer import Trainer
 
 _SHARED = {"resblock_updown": True, "patch_size": 1, "microbatch": -1}
 CASES: dict[str, dict[str, Any]] = {
@@ -67,13 +68,13 @@ def live_trainer(**values: Any) -> Iterator[tuple[Callable[[], object], Learner,
         fixed |= {"data_dir": noise_images(Path(folder, "data.npy"), 64, values["image_size"])}
         flags = Flags(GROUPS, {**fixed, "preview_interval": -1, **values})
         job, device = (
-            resolve(flags, Task("image_train", tasks.images), folder, None),
+            resolve(flags, TrainCommand("image_train", train.images), folder, None),
             dist_util.dev(),
         )
         tune_process(job.runtime, device)
-        with runlog.opened(folder, ["log", "csv"], 0, []) as run_log:
+        with logs.opened(folder, ["log", "csv"], 0, []) as run_log:
             trainer = Trainer(job, run_log, Monitors(job))
-            learner = trainer.learner(job.stages[0], 0, assembly.first_model(job, device), {})
+            learner = trainer.learner(job.stages[0], 0, build.first_model(job, device), {})
             with contextlib.closing(Loader(job.dataset, 0, device)) as loader:
                 yield lambda: trainer.advance(learner, 0, loader), learner, trainer
 

@@ -16,9 +16,9 @@ import fashion
 import numpy as np
 
 from cm import config
-from cm.checkpoints import store
+from cm.checkpoints import run_folder
 from cm.generation.outputs import write_grid
-from cm.objectives.methods import STARTS_FROM_DIFFUSION
+from cm.methods.methods import STARTS_FROM_DIFFUSION
 
 METHODS: dict[str, dict[str, Any]] = {
     "ect": {"training_mode": "ect"},
@@ -49,7 +49,7 @@ class Board:
         self.base = {"preset": "fashion-mnist", "data_dir": out / "train.npz"}
         self.base |= {"preview_interval": -1} | ({"total_training_steps": steps} if steps else {})
         (switch, self.teaching), (_, self.tuning) = stages(self.base)
-        self.teacher = out / "ect" / store.file_name("model", switch)
+        self.teacher = out / "ect" / run_folder.file_name("model", switch)
         self.preset: Future[None] | None = None
 
     def train(self, name: str) -> None:
@@ -78,11 +78,13 @@ class Board:
         run = self.out / name
         if not (run / "calls1").exists():
             self.train(name)
-        saved = store.steps(str(run))
+        saved = run_folder.steps(str(run))
         models = dict.fromkeys((1, 2, 18) if name in ("edm", "ddpm") else (1, 2), run)
         if name == "progdist":  # each stage ends in a model for its own number of steps
-            two = max(s for s in saved if store.read(str(run), s).record["stage"] == "progdist-2")
-            models[2] = run / store.file_name("model", two)
+            two = max(
+                s for s in saved if run_folder.read(str(run), s).record["stage"] == "progdist-2"
+            )
+            models[2] = run / run_folder.file_name("model", two)
         files = {
             k: fashion.sample(run / f"calls{k}", count=self.samples, model_path=model, steps=k)
             for k, model in models.items()

@@ -16,8 +16,8 @@ from typing import Any
 import common
 
 from cm.flags import spell
-from cm.nn.options import DEFAULT_CHANNEL_MULT
-from cm.training.presets import FAMILIES, PRESETS
+from cm.networks.options import DEFAULT_CHANNEL_MULT
+from cm.planning.presets import FAMILIES, PRESETS
 
 _IMAGENET = {"preset": "cd_imagenet64_l2", "global_batch_size": 4}
 _LSUN = {"preset": "cd_bedroom256_l2", "global_batch_size": 2}
@@ -32,8 +32,8 @@ CASES: dict[str, dict[str, Any]] = {
 # Trains without saving, which would write tens of gigabytes, and prints the peak.
 _STEPS = """
 import json, sys, torch, cm
-from cm.nn import runtime
-from cm.training.loop import Trainer
+from cm.networks import runtime
+from cm.training.trainer import Trainer
 from cm.training import staging
 staging._check_teacher = lambda *_: None  # a copy of the student stands in, at the same size
 runtime._keep_freed_memory = lambda: None

@@ -15,7 +15,7 @@ from tempfile import TemporaryDirectory
 import common
 import torch
 
-from cm.checkpoints import store
+from cm.checkpoints import run_folder
 
 
 def ranks_of(launcher: int) -> list[int]:
@@ -55,7 +55,7 @@ def main() -> None:
                 if not said[-1] or "damaged" in said[-1]:
                     sys.exit(f"start {kill} went wrong:\n{''.join(said)}")
             # Spread the kills over the whole run, so that they meet both stages.
-            left = total - max(store.steps(str(broken)), default=0)
+            left = total - max(run_folder.steps(str(broken)), default=0)
             time.sleep(dice.uniform(0, 1.5 * step_seconds * left / (args.kills - kill + 3)))
             kind = dice.choice(["SIGKILL to both", "SIGKILL to one", "SIGKILL to one", "SIGTERM"])
             victims = ranks_of(job.pid)
@@ -65,14 +65,14 @@ def main() -> None:
             job.communicate(timeout=30)
             kinds[kind] += 1
             cut_saves += any(
-                "state" not in roles for roles in store.roles_by_step(str(broken)).values()
+                "state" not in roles for roles in run_folder.roles_by_step(str(broken)).values()
             )
             for file in broken.glob("*.pt"):
                 torch.load(file, weights_only=True)
-        reached = store.steps(str(broken))[-1]
+        reached = run_folder.steps(str(broken))[-1]
         common.run("image_train", ranks=2, out_dir=broken, **flags)
         for role in ("model", "ema_power0.05_", "ema_power0.1_"):
-            a, b = (torch.load(run / store.file_name(role, total)) for run in (whole, broken))
+            a, b = (torch.load(run / run_folder.file_name(role, total)) for run in (whole, broken))
             if not all(torch.equal(a[key], b[key]) for key in a):
                 sys.exit(f"{role} differs from the unbroken run's")
     common.report(

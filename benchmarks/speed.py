@@ -21,14 +21,14 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from cm import dist_util
 from cm.checkpoints import loading
-from cm.checkpoints.diffusers_export import config_for
+from cm.checkpoints.formats.diffusers_export import config_for
 from cm.checkpoints.weights import Weights
 from cm.diffusion import samplers
 from cm.diffusion.guidance import Guided
 from cm.diffusion.model import Model
 from cm.diffusion.options import Spec
-from cm.nn import runtime
-from cm.nn.options import Runtime
+from cm.networks import runtime
+from cm.networks.options import Runtime
 
 Work = Callable[[], object]
 

@@ -13,7 +13,7 @@ import torch
 
 import cm
 from cm import config
-from cm.checkpoints import store
+from cm.checkpoints import run_folder
 from cm.generation.outputs import to_bytes, write_grid
 
 BAG = 8
@@ -113,7 +113,7 @@ def main() -> None:
     step = config.read(str(args.out / "ect/config.json"))["pretrain_steps"]
     common.report(hardware=common.hardware())
     for name in args.parts or parts:
-        parts[name](args.out, args.out / "ect" / store.file_name("model", step))
+        parts[name](args.out, args.out / "ect" / run_folder.file_name("model", step))
 
 
 if __name__ == "__main__":

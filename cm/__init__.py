@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from cm.data.dataset import Batch
     from cm.diffusion.model import Model, Prediction
     from cm.diffusion.options import Spec
-    from cm.objectives.base import Objective
+    from cm.methods.base import Objective
     from cm.rng import Rng
 
 __version__ = "1.0.0"
@@ -28,7 +28,7 @@ _HOMES = {
     "Model": "diffusion.model",
     "Prediction": "diffusion.model",
     "Spec": "diffusion.options",
-    "Objective": "objectives.base",
+    "Objective": "methods.base",
     "Rng": "rng",
 }
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from cm import dist_util, storage
 from cm.checkpoints import loading
 from cm.checkpoints.options import ClassifierSource, Source
+from cm.commands import train as training
 from cm.data.adapter import Adapter
 from cm.data.options import Data
 from cm.diffusion import editing
@@ -19,13 +20,13 @@ from cm.errors import UserError
 from cm.flags import Flags, spell
 from cm.generation import outputs, setup
 from cm.generation.draw import draw, labels_for
-from cm.generation.rounds import default_batch, in_rounds
-from cm.nn.options import Runtime
-from cm.objectives.base import Objective
+from cm.generation.over_ranks import default_batch, map_over_ranks
+from cm.methods.base import Objective
+from cm.networks.options import Runtime
+from cm.planning.options import GROUPS
 from cm.rng import upload
-from cm.training import launch, tasks
-from cm.training.job import Context, Task
-from cm.training.options import GROUPS
+from cm.training import run
+from cm.training.job import Context, TrainCommand
 
 Label = str | int | Sequence[str | int] | None
 
@@ -64,7 +65,7 @@ def sample(
             guided, plan, seed, ids, None if labels is None else labels[ids.start : ids.stop]
         ).cpu()
 
-    parts = list(in_rounds(count, batch_size or default_batch(spec, model.device), work))
+    parts = list(map_over_ranks(count, batch_size or default_batch(spec, model.device), work))
     return dist_util.from_rank0(lambda: torch.cat(parts))
 
 
@@ -126,10 +127,12 @@ def train(
         parsed.without_effect(unused, "on your own data set")
         return dataset
 
-    dataset = tasks.images if data is None else own
-    return launch.train(
+    dataset = training.images if data is None else own
+    return run.train(
         parsed,
-        Task("image_train", dataset, objective=objective, network=network, has_demo=data is None),
+        TrainCommand(
+            "image_train", dataset, objective=objective, network=network, has_demo=data is None
+        ),
     )
 
 

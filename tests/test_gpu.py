@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import cm
-from cm.nn import norm
-from cm.training.loop import Trainer
+from cm.networks.adm import norm
+from cm.training.trainer import Trainer
 from tests import support
 from tests.support import METHODS, TINY, attempt, cli, copy_step, difference, samples, train
 
@@ -27,7 +27,7 @@ def default_switches():
 )
 @pytest.mark.parametrize("modulated", [False, True])
 def test_fused_norm_is_the_definition(dtype, channels, groups, side, modulated):
-    from cm.nn.triton_norm import FusedNorm
+    from cm.networks.adm.triton_norm import FusedNorm
 
     x = (torch.randn(3, channels, side, side, device="cuda") + 5).to(dtype)
     x = x.contiguous(memory_format=torch.channels_last).requires_grad_()

@@ -13,7 +13,7 @@ from types import SimpleNamespace
 import pytest
 
 from cm import storage
-from cm.checkpoints import store
+from cm.checkpoints import run_folder
 from cm.data import mirror
 from cm.errors import UserError
 from cm.training import lock
@@ -111,7 +111,7 @@ def test_a_job_killed_during_an_upload_resumes(server, bucket, monkeypatch):
     process.wait()
     server.stall = None
     server.drop.set()
-    assert store.steps(f"{bucket}/run") == [2]
+    assert run_folder.steps(f"{bucket}/run") == [2]
     assert not storage.exists(f"{bucket}/run/opt000004.pt")
     monkeypatch.setattr(lock, "BEAT_SECONDS", 0.1)
     assert "resuming from step 2" in train(**flags).out

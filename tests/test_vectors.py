@@ -17,11 +17,11 @@ from cm.diffusion.options import Guidance, Solver, Spec
 from cm.diffusion.samplers import solve
 from cm.flags import Size
 from cm.generation.outputs import to_bytes
-from cm.nn.blocks import time_features
-from cm.nn.options import Runtime
-from cm.nn.runtime import tune_process
-from cm.objectives import curricula, methods
-from cm.objectives.options import Method
+from cm.methods import curricula, methods
+from cm.methods.options import Method
+from cm.networks.adm.blocks import time_features
+from cm.networks.options import Runtime
+from cm.networks.runtime import tune_process
 from tests.vectors import ARRAYS, CASES, model_for, options, recipe
 
 

@@ -7,7 +7,7 @@ import zlib
 import numpy as np
 import torch
 
-from cm.checkpoints import hints
+from cm.checkpoints import stated_flags
 from cm.checkpoints.options import CLASSIFIER_NAMES
 from cm.diffusion.model import Model
 from cm.diffusion.options import Spec
@@ -53,10 +53,16 @@ def spec_for(family, flags):
         fixed |= {"cond_channels": 3, "low_res": flags["small_size"]}
     if family == "cm":
         mode = flags.get("training_mode", "edm")
-        fixed |= {"time_scale": 250, "boundary": "consistency" in mode, "kind": hints.kind_of(mode)}
+        fixed |= {
+            "time_scale": 250,
+            "boundary": "consistency" in mode,
+            "kind": stated_flags.kind_of(mode),
+        }
     else:
         fixed |= {"discrete": True, "qkv_rank": 3}
-    return Spec(**{n: v for n, v in hints.parsed(values).items() if n in flags_of(Spec)} | fixed)
+    return Spec(
+        **{n: v for n, v in stated_flags.parsed(values).items() if n in flags_of(Spec)} | fixed
+    )
 
 
 def model_for(family, flags, prefix=""):

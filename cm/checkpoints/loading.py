@@ -8,16 +8,16 @@ import torch
 from torch import Tensor
 
 from cm import dist_util, log, storage, torch_files
-from cm.checkpoints import diffusers_import, openai, store, weights
-from cm.checkpoints import hints as hinting
-from cm.checkpoints.hints import Hints
-from cm.checkpoints.published import PUBLISHED
+from cm.checkpoints import run_folder, stated_flags, weights
+from cm.checkpoints.formats import diffusers_import, openai
+from cm.checkpoints.formats.published import PUBLISHED
+from cm.checkpoints.stated_flags import Stated
 from cm.checkpoints.weights import Weights
 from cm.diffusion.model import Model, NetworkFactory
 from cm.errors import UserError
 from cm.flags import Flags
-from cm.nn import runtime as nn_runtime
-from cm.nn.options import Runtime
+from cm.networks import runtime as network_runtime
+from cm.networks.options import Runtime
 
 GENERATORS = ("image_train", "edm_train", "cm_train", "subject_train")
 _SUPPORTED = "cm, consistency_models, guided-diffusion, improved-diffusion or diffusers UNet2DModel"
@@ -34,17 +34,17 @@ _FOREIGN = {
 }
 
 
-def load(path: str, hints: Hints, *, fallback: Hints | None = None, preset: str = "") -> Weights:
+def load(path: str, hints: Stated, *, fallback: Stated | None = None, preset: str = "") -> Weights:
     """All ranks must call. `hints` must be true; `fallback` only completes a bare state dict."""
     return dist_util.from_rank0(lambda: _read(path, hints, fallback or {}, preset))
 
 
 def load_named(
-    flags: Flags, commands: tuple[str, ...] = GENERATORS, fallback: Hints | None = None
+    flags: Flags, commands: tuple[str, ...] = GENERATORS, fallback: Stated | None = None
 ) -> Weights:
     """The model of --model_path, or else of the newest run of one of `commands`."""
-    path = flags["model_path"] or dist_util.from_rank0(lambda: store.newest_run(commands))
-    found = load(path, hinting.parsed(flags.given), fallback=fallback, preset=flags["preset"])
+    path = flags["model_path"] or dist_util.from_rank0(lambda: run_folder.newest_run(commands))
+    found = load(path, stated_flags.parsed(flags.given), fallback=fallback, preset=flags["preset"])
     flags.notice_unread(
         type(found.spec), ["discrete" if found.spec.discrete else "continuous"], "on this model"
     )
@@ -57,20 +57,20 @@ def load_named(
 def for_inference(found: Weights, runtime: Runtime, network: NetworkFactory | None = None) -> Model:
     """On this rank's device, frozen, and set up for speed."""
     device = dist_util.dev()
-    nn_runtime.tune_process(runtime, device)
+    network_runtime.tune_process(runtime, device)
     model = found.model(device, network).eval().requires_grad_(False)
     model.configure(runtime, device)
-    nn_runtime.store_in_compute_type(model.net)
+    network_runtime.store_in_compute_type(model.net)
     if runtime.compile:  # a classifier's backward pass would meet memory that a graph has reused
-        nn_runtime.compile_network(model.net, device, cuda_graphs=not found.spec.pool)
+        network_runtime.compile_network(model.net, device, cuda_graphs=not found.spec.pool)
     return model
 
 
-def _read(typed: str, hints: Hints, fallback: Hints, preset: str) -> Weights:
+def _read(typed: str, hints: Stated, fallback: Stated, preset: str) -> Weights:
     path = storage.absolute(typed)
     found: Weights | None
     if storage.isdir(path) and not diffusers_import.is_model(path):
-        found = store.newest(path, _best_of) or read_file(
+        found = run_folder.newest(path, _best_of) or read_file(
             _openai_file(path), hints, fallback, preset
         )
     elif storage.isdir(path):
@@ -80,16 +80,16 @@ def _read(typed: str, hints: Hints, fallback: Hints, preset: str) -> Weights:
     else:
         found = read_file(path, hints, fallback, preset)
     if preset and not found.bare:
-        hinting.applied(found.spec, hinting.parsed(PUBLISHED[preset]), found.path)
+        stated_flags.applied(found.spec, stated_flags.parsed(PUBLISHED[preset]), found.path)
     if (share := found.notes.get("start_share", 0)) > weights.IMMATURE:
         log.warn(
             f"{found.path} is an immature average: {share:.0%} of it is still the starting "
             "weights. Give the run's folder, or its model file."
         )
-    return replace(found, spec=hinting.applied(found.spec, hints, found.path))
+    return replace(found, spec=stated_flags.applied(found.spec, hints, found.path))
 
 
-def _best_of(checkpoint: store.Checkpoint) -> Weights:
+def _best_of(checkpoint: run_folder.Checkpoint) -> Weights:
     """The first average that has left its starting weights behind, or else the model itself."""
     shares = checkpoint.record["start_shares"]
     mature = [rate for rate, share in shares.items() if share <= weights.IMMATURE]
@@ -97,14 +97,14 @@ def _best_of(checkpoint: store.Checkpoint) -> Weights:
         log.notice(
             "the run's averages are still close to their start, so its raw weights are used."
         )
-    return checkpoint.weights(store.average_role(mature[0]) if mature else "model")
+    return checkpoint.weights(run_folder.average_role(mature[0]) if mature else "model")
 
 
 def _openai_file(folder: str) -> str:
-    for step, roles in reversed(store.roles_by_step(folder).items()):
+    for step, roles in reversed(run_folder.roles_by_step(folder).items()):
         for role in [role for role in roles if role.startswith("ema_")] + ["model"]:
             if role in roles:
-                return storage.join(folder, store.file_name(role, step))
+                return storage.join(folder, run_folder.file_name(role, step))
     raise UserError(f"{folder} holds no checkpoint. Give a run's folder or a weights file.")
 
 
@@ -114,12 +114,12 @@ def _is_hub_name(text: str) -> bool:
     return (
         shaped
         and not file
-        and text.split("/")[0] != store.RUNS
+        and text.split("/")[0] != run_folder.RUNS
         and not os.path.isdir(text.split("/")[0])
     )
 
 
-def read_file(path: str, hints: Hints, fallback: Hints, preset: str = "") -> Weights:
+def read_file(path: str, hints: Stated, fallback: Stated, preset: str = "") -> Weights:
     """On this rank alone."""
     if path.endswith(".pkl"):
         raise UserError(
@@ -139,18 +139,18 @@ def read_file(path: str, hints: Hints, fallback: Hints, preset: str = "") -> Wei
         raise
 
 
-def bare(state: object, path: str, hints: Hints, fallback: Hints, preset: str = "") -> Weights:
+def bare(state: object, path: str, hints: Stated, fallback: Stated, preset: str = "") -> Weights:
     """OpenAI's state dict, completed by the published file of its name if there is one."""
     if not isinstance(state, dict) or not all(isinstance(v, Tensor) for v in state.values()):
         raise UserError(f"{path} is not a plain state dict. Give a model of {_SUPPORTED}.")
     tensors = {str(key).removeprefix("module."): value for key, value in state.items()}
     name = preset or os.path.basename(path).removesuffix(".pt")
-    published = hinting.parsed(PUBLISHED.get(name, {}))
+    published = stated_flags.parsed(PUBLISHED.get(name, {}))
     if published:
         log.say(f"{path}: using the flags of the published {name}")
     spec = openai.infer(tensors, {**fallback, **hints, **published}, path)
     if preset:
-        hinting.applied(spec, published, path)
+        stated_flags.applied(spec, published, path)
     with torch.device("meta"):
         weights.check_fit(Model(spec).net.state_dict(), tensors, path)
     return Weights(spec, tensors, path, bare=True)

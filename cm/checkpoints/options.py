@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from cm.checkpoints.published import PUBLISHED
+from cm.checkpoints.formats.published import PUBLISHED
 from cm.flags import flag
-from cm.nn.options import POOLS
-from cm.objectives.options import MODES
+from cm.methods.options import MODES
+from cm.networks.options import POOLS
 
 
 @dataclass(frozen=True)

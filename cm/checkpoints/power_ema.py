@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 
 from cm import dist_util, log, storage
-from cm.checkpoints import loading, store, weights
+from cm.checkpoints import loading, run_folder, weights
 from cm.checkpoints.options import Reconstruction
 from cm.checkpoints.weights import Weights
 from cm.errors import UserError
@@ -44,17 +44,17 @@ def run(flags: Flags) -> None:
 
 
 def _reconstruct(options: Reconstruction) -> None:
-    folder = storage.absolute(options.model_path or store.newest_run(loading.GENERATORS))
-    saved = store.steps(folder)
+    folder = storage.absolute(options.model_path or run_folder.newest_run(loading.GENERATORS))
+    saved = run_folder.steps(folder)
     if not saved or (options.step or saved[-1]) not in saved:
         raise UserError(
             f"{folder} has checkpoints at steps {saved}. Give a run folder, and one as --step."
         )
-    last = store.read(folder, options.step or saved[-1])
+    last = run_folder.read(folder, options.step or saved[-1])
     start = last.record["stage_start"]  # averages begin anew with each stage
     profiles = [
         (checkpoint, rate)
-        for checkpoint in (store.read(folder, step) for step in saved if step > start)
+        for checkpoint in (run_folder.read(folder, step) for step in saved if step > start)
         for rate in checkpoint.record["start_shares"]
         if rate.startswith(PREFIX) and checkpoint.record["stage_start"] == start
     ]
@@ -76,7 +76,7 @@ def _reconstruct(options: Reconstruction) -> None:
         if t.is_floating_point()
     }
     for (checkpoint, rate), share in zip(profiles, mix, strict=True):
-        tensors = checkpoint.weights(store.average_role(rate)).tensors
+        tensors = checkpoint.weights(run_folder.average_role(rate)).tensors
         for name, total in sums.items():
             total.add_(tensors[name], alpha=share)
     tensors = {**model.tensors, **{name: total.float() for name, total in sums.items()}}

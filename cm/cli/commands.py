@@ -14,8 +14,8 @@ from cm.data.options import Scans
 from cm.diffusion.options import Edit, Guidance, Solver, Spec
 from cm.generation import options as generation
 from cm.metrics.options import Evaluation, Features
-from cm.nn.options import Runtime
-from cm.training import options as training
+from cm.networks.options import Runtime
+from cm.planning import options as training
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Command:
 
 
 def _training(summary: str, name: str, *own: type, **renames: str) -> Command:
-    return Command(summary, f"cm.training.tasks:{name}", (*own, *training.GROUPS), renames)
+    return Command(summary, f"cm.commands.train:{name}", (*own, *training.GROUPS), renames)
 
 
 _MODEL = (generation.Output, Source, Spec, Runtime)
@@ -38,15 +38,15 @@ _SAMPLE = (generation.Sampling, Solver, Guidance, ClassifierSource, *_MODEL)
 
 COMMANDS = {
     "image_train": _training("Train a generator; with no flags, a demo.", "image_train"),
-    "image_sample": Command("Sample from a model.", "cm.generation.sample:run", _SAMPLE),
+    "image_sample": Command("Sample from a model.", "cm.commands.sample:run", _SAMPLE),
     "image_edit": Command(
         "Inpaint, colourise, enlarge, denoise or blend pictures.",
-        "cm.generation.edit:run",
+        "cm.commands.edit:run",
         (Edit, generation.Pictures, *_MODEL),
     ),
     "evaluate": Command(
         "Compare generated images with real ones.",
-        "cm.metrics.evaluate:run",
+        "cm.commands.evaluate:run",
         (Evaluation, Features),
         positionals=("reference", "samples"),
     ),
@@ -57,12 +57,12 @@ COMMANDS = {
     ),
     "convert": Command(
         "Export a model for OpenAI's programs or diffusers.",
-        "cm.checkpoints.convert:run",
+        "cm.commands.convert:run",
         (Conversion, Source, Spec),
     ),
     "export_png": Command(
         "Turn an .npz of images into PNG files.",
-        "cm.generation.unpack:run",
+        "cm.commands.export_png:run",
         (generation.Unpacking,),
         positionals=("samples",),
     ),
@@ -73,7 +73,7 @@ COMMANDS = {
     ),
     "ternary_search": Command(
         "Find the best middle step for multistep sampling.",
-        "cm.generation.search:run",
+        "cm.commands.search:run",
         (generation.Search, Features, generation.Sampling, Solver, *_MODEL),
     ),
     "segmentation_train": _training(
@@ -81,13 +81,13 @@ COMMANDS = {
     ),
     "segmentation_sample": Command(
         "Segment images, and score the masks.",
-        "cm.generation.segment:run",
+        "cm.commands.segment:run",
         (generation.Segmenting, Scans, Solver, *_MODEL),
         {"gpu_dev": "gpus"},
     ),
     "subject_train": Command(
         "Teach a model one subject from a few pictures.",
-        "cm.training.subject:run",
+        "cm.commands.subject:run",
         (training.SubjectTuning, *training.GROUPS),
         {
             "actual_resume": "init_from",
@@ -109,7 +109,7 @@ COMMANDS = {
         **CLASSIFIER_NAMES,
     ),
     "classifier_sample": Command(
-        "Sample with classifier guidance.", "cm.generation.sample:run_guided", _SAMPLE
+        "Sample with classifier guidance.", "cm.commands.sample:run_guided", _SAMPLE
     ),
     "super_res_train": _training(
         "Train a super-resolution model.",
@@ -119,12 +119,12 @@ COMMANDS = {
     ),
     "super_res_sample": Command(
         "Enlarge a picture, a folder or an .npz.",
-        "cm.generation.sample:run_super_res",
+        "cm.commands.sample:run_super_res",
         _SAMPLE,
         {"large_size": "image_size"},
     ),
     "image_nll": Command(
-        "Measure bits per dimension.", "cm.generation.nll:run", (generation.Likelihood, *_MODEL)
+        "Measure bits per dimension.", "cm.commands.nll:run", (generation.Likelihood, *_MODEL)
     ),
 }
 SHORT_NAMES = {"train": "image_train", "sample": "image_sample", "edit": "image_edit"}

@@ -10,9 +10,9 @@ import torch
 from cm import __version__, dist_util, log
 from cm.errors import UserError
 from cm.flags import Flags
-from cm.nn import runtime as nn_runtime
-from cm.nn.attention import attend, choose_kernel
-from cm.nn.options import Runtime
+from cm.networks import runtime as network_runtime
+from cm.networks.attention import attend, choose_kernel
+from cm.networks.options import Runtime
 from cm.ranks import devices, launchers
 
 _KERNELS = {
@@ -27,8 +27,8 @@ _HEAD = 64
 def run(flags: Flags) -> None:
     runtime, device, ranks = flags.build(Runtime), dist_util.dev(), dist_util.world_size()
     flags.without_effect(["compile", "use_checkpoint", "deterministic"], "on this check")
-    precision = nn_runtime.precision(runtime, device)
-    dtype = nn_runtime.DTYPES[precision]
+    precision = network_runtime.precision(runtime, device)
+    dtype = network_runtime.DTYPES[precision]
     kernel = choose_kernel(runtime.attention, device, dtype, _HEAD)
     attend(torch.ones(1, 16, 3 * _HEAD, device=device, dtype=dtype), 1, True, kernel).sum().item()
     launcher = launchers.detect().launcher

@@ -11,12 +11,12 @@ from torch.nn import functional as F
 from cm.diffusion import schedules
 from cm.diffusion.options import Spec
 from cm.errors import UserError
-from cm.nn import runtime as nn_runtime
-from cm.nn.classifier import Classifier
-from cm.nn.diffusers_unet import DiffusersUNet
-from cm.nn.norm import allow_forward_mode, wants_plain
-from cm.nn.options import Runtime
-from cm.nn.unet import UNet
+from cm.networks import runtime as network_runtime
+from cm.networks.adm.classifier import Classifier
+from cm.networks.adm.norm import allow_forward_mode, wants_plain
+from cm.networks.adm.unet import UNet
+from cm.networks.diffusers import DiffusersUNet
+from cm.networks.options import Runtime
 from cm.rng import upload
 
 NetworkFactory = Callable[[Spec], nn.Module]
@@ -51,8 +51,8 @@ class Model(nn.Module):
 
     def configure(self, runtime: Runtime, device: torch.device) -> None:
         """Apply the speed flags for running on `device`."""
-        dtype = nn_runtime.DTYPES[nn_runtime.precision(runtime, device)]
-        nn_runtime.configure(self.net, runtime, dtype, device)
+        dtype = network_runtime.DTYPES[network_runtime.precision(runtime, device)]
+        network_runtime.configure(self.net, runtime, dtype, device)
         own_casts = self.spec.network == "adm" or dtype == torch.float32
         self._autocast = None if own_casts else dtype
 

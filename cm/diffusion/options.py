@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from cm.flags import Size, flag
-from cm.nn.options import Architecture
+from cm.networks.options import Architecture
 
 SAMPLERS = (
     "heun", "euler", "dpm", "ancestral", "dpmpp", "onestep", "multistep", "progdist", "ddpm", "ddim"

@@ -15,7 +15,7 @@ from PIL import Image
 from torch import Tensor
 
 from cm import dist_util, storage
-from cm.checkpoints import store
+from cm.checkpoints import run_folder
 from cm.errors import UserError
 
 Bytes = NDArray[np.uint8]
@@ -32,9 +32,9 @@ def choose_folder(out_dir: str, model_path: str, kind: str) -> str:
         if given := out_dir or os.environ.get("OPENAI_LOGDIR"):
             return storage.writable_folder(given)
         run = storage.split(model_path)[0]
-        if store.steps(run) and (storage.is_remote(run) or os.access(run, os.W_OK)):
+        if run_folder.steps(run) and (storage.is_remote(run) or os.access(run, os.W_OK)):
             return new_folder(run, kind)
-        return new_folder(store.RUNS, f"{time.strftime('%Y-%m-%d-%H%M%S')}-{kind}")
+        return new_folder(run_folder.RUNS, f"{time.strftime('%Y-%m-%d-%H%M%S')}-{kind}")
 
     return dist_util.from_rank0(choose)
 

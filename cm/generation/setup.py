@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from cm import log
-from cm.checkpoints import hints, loading
+from cm.checkpoints import loading, stated_flags
 from cm.checkpoints.options import CLASSIFIER_NAMES, ClassifierSource
 from cm.checkpoints.weights import Weights
 from cm.diffusion import guidance, plans
@@ -13,7 +13,7 @@ from cm.diffusion.options import Guidance, Solver, Spec
 from cm.diffusion.samplers import Plan
 from cm.errors import UserError
 from cm.flags import Flags, flags_of
-from cm.nn.options import Runtime
+from cm.networks.options import Runtime
 
 _SHARED_WITH_CLASSIFIER = ("image_size", "diffusion_steps", "noise_schedule", "rescale_timesteps")
 
@@ -49,9 +49,9 @@ def guided(flags: Flags, model: Model, runtime: Runtime) -> Guided:
     options, spec = flags.build(Guidance), model.spec
     guide = None
     if options.guide_model_path:
-        shared = hints.parsed({"image_size": spec.image_size})
+        shared = stated_flags.parsed({"image_size": spec.image_size})
         guide = loading.load(
-            options.guide_model_path, {}, fallback=hints.parsed(flags.given) | shared
+            options.guide_model_path, {}, fallback=stated_flags.parsed(flags.given) | shared
         )
     guidance.check(spec, options, guide.spec if guide else None)
     classifier = _classifier(flags, spec)
@@ -76,7 +76,7 @@ def _classifier(flags: Flags, spec: Spec) -> Weights | None:
         CLASSIFIER_NAMES.get(n, n): flags[n] for n in flags_of(ClassifierSource) if n in flags
     }
     shared = {name: getattr(spec, name) for name in _SHARED_WITH_CLASSIFIER}
-    found = loading.load(flags["classifier_path"], hints.parsed(stated), fallback=shared)
+    found = loading.load(flags["classifier_path"], stated_flags.parsed(stated), fallback=shared)
     if not found.spec.pool:
         raise UserError(f"{found.path} is not a classifier. Train one with classifier_train.")
     if spec.kind != "diffusion":

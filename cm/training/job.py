@@ -9,9 +9,9 @@ from cm.data.dataset import Dataset
 from cm.diffusion.model import Model, NetworkFactory
 from cm.diffusion.options import Spec
 from cm.flags import Flags
-from cm.nn.options import Runtime
-from cm.objectives.base import Objective, Stage
-from cm.training.options import Optimization, Reporting, Run
+from cm.methods.base import Objective, Stage
+from cm.networks.options import Runtime
+from cm.planning.options import Optimization, Reporting, Run
 from cm.training.resume import Saved
 
 FOREVER = 10**12
@@ -28,7 +28,7 @@ class Context:
 
 
 @dataclass(frozen=True)
-class Task:
+class TrainCommand:
     """`family` and `family_on_signs` name defaults; the second applies to guided-diffusion's flags.
 
     `objective` replaces the methods; `spec` holds fields that the task fixes.
@@ -52,7 +52,7 @@ class Task:
 class Job:
     """`settings` are the flags that rebuild it; `helpers` the frozen models that the user named."""
 
-    task: Task
+    task: TrainCommand
     flags: Flags
     settings: Mapping[str, Any]
     family: str

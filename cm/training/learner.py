@@ -16,13 +16,13 @@ from torch.nn.parallel import DistributedDataParallel
 from cm import dist_util, rng
 from cm.data.dataset import Batch
 from cm.errors import UserError
-from cm.nn.runtime import precision
-from cm.objectives.base import Objective, Stage
-from cm.training.averages import Averages
+from cm.methods.base import Objective, Stage
+from cm.networks.runtime import precision
+from cm.planning.options import Optimization
+from cm.training.ema import Averages
 from cm.training.job import Job
 from cm.training.meter import Meter
 from cm.training.optimizer import Optimizer, inner_matrices
-from cm.training.options import Optimization
 
 
 def learning_rate(options: Optimization, stage: Stage, step: int) -> float:

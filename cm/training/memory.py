@@ -17,9 +17,9 @@ from cm import dist_util, log
 from cm.data.dataset import Batch
 from cm.diffusion.model import Model
 from cm.diffusion.options import Spec
-from cm.objectives.base import Stage
+from cm.methods.base import Stage
 from cm.rng import Rng
-from cm.training import assembly
+from cm.training import build
 from cm.training.job import FOREVER, Job
 from cm.training.optimizer import inner_matrices
 
@@ -76,7 +76,7 @@ def estimate(job: Job, stage: Stage, microbatch: int, ranks: int) -> Estimate:
 
     device, options, spec = dist_util.dev(), job.optimization, job.spec
     helpers = {role: ghost(found.spec).requires_grad_(False) for role, found in job.helpers.items()}
-    objective = assembly.objective(job, stage, ghost(spec), helpers, device)
+    objective = build.objective(job, stage, ghost(spec), helpers, device)
     params = [p for p in objective.parameters() if p.requires_grad]
     # Gradients outlive a pass when they accumulate or are bucket views; else they are in the trace.
     lasting = ranks > 1 or microbatch < job.batch(stage)
@@ -154,7 +154,7 @@ def dry_run(job: Job) -> None:
         found = estimate(job, stage, size, ranks)
         length = f" of {stage.steps} steps" if job.total < FOREVER else ""
         parts = ("weights", "gradients", "optimizer", "averages", "activations")
-        log.say(f"stage {stage.name}{length}: {assembly.batch_line(job.batch(stage), ranks, size)}")
+        log.say(f"stage {stage.name}{length}: {build.batch_line(job.batch(stage), ranks, size)}")
         log.say(f"  parameters: {found.parameters:,}")
         log.say(f"  FLOPs a step: {found.flops * job.batch(stage):.3e} over all ranks")
         log.say(

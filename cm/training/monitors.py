@@ -20,15 +20,15 @@ from cm.diffusion.options import Solver
 from cm.errors import UserError, check_version
 from cm.generation import outputs
 from cm.generation.draw import draw
-from cm.generation.rounds import default_batch, in_rounds
+from cm.generation.over_ranks import default_batch, map_over_ranks
 from cm.generation.scoring import Scorer
 from cm.metrics.options import Features
 from cm.metrics.sets import ImageSet
 from cm.rng import Rng
 from cm.training.job import Job
 from cm.training.learner import Learner
+from cm.training.logs import RunLog
 from cm.training.meter import Meter
-from cm.training.runlog import RunLog
 
 FORMAT_VERSION = 1
 _SEED = 0
@@ -112,7 +112,7 @@ class Monitors:
                 image,
             ).cpu()
 
-        parts = list(in_rounds(count, self._batch, work))
+        parts = list(map_over_ranks(count, self._batch, work))
         if not parts:
             return {}
         shown = samples = torch.cat(parts)

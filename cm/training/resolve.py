@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from cm import config, dist_util, log, storage
-from cm.checkpoints import hints, loading, transplant
+from cm.checkpoints import finetune, loading, stated_flags
 from cm.checkpoints.weights import Weights
 from cm.data.dataset import Dataset
 from cm.data.images import statistics
@@ -18,11 +18,12 @@ from cm.diffusion import schedules
 from cm.diffusion.options import Spec
 from cm.errors import UserError
 from cm.flags import Flags, as_line, flags_of, spell, values_of
-from cm.nn.options import Runtime
-from cm.nn.runtime import precision
-from cm.training import averages, presets, sizing, staging
-from cm.training.job import Context, Job, Task
-from cm.training.options import Optimization, Reporting, Run
+from cm.networks.options import Runtime
+from cm.networks.runtime import precision
+from cm.planning import presets, sizing
+from cm.planning.options import Optimization, Reporting, Run
+from cm.training import ema, staging
+from cm.training.job import Context, Job, TrainCommand
 from cm.training.resume import Saved
 
 _OF_THE_LAUNCH = (
@@ -40,8 +41,8 @@ _PATHS = (
 _FROM_THE_DATA = ("image_size", "class_cond", "small_size", "training_mode")
 
 
-def resolve(flags: Flags, task: Task, out_dir: str, saved: Saved | None) -> Job:
-    if (prediction := hints.parsed(flags.given).get("prediction")) is not None:
+def resolve(flags: Flags, task: TrainCommand, out_dir: str, saved: Saved | None) -> Job:
+    if (prediction := stated_flags.parsed(flags.given).get("prediction")) is not None:
         flags.given["prediction"] = prediction
     ranks = flags["dry_run_ranks"] or dist_util.world_size()
     _whole_batch(flags, ranks)
@@ -91,7 +92,7 @@ def resolve(flags: Flags, task: Task, out_dir: str, saved: Saved | None) -> Job:
     )  # fmt: skip
 
 
-def lineage(flags: Flags, task: Task, saved: Saved | None) -> tuple[str, dict[str, Any]]:
+def lineage(flags: Flags, task: TrainCommand, saved: Saved | None) -> tuple[str, dict[str, Any]]:
     """The family whose defaults apply, and the preset's flags."""
     if saved and saved.record:
         return saved.record["family"], {}
@@ -146,7 +147,7 @@ def _whole_batch(flags: Flags, ranks: int) -> None:
         flags.given["global_batch_size"] = each * ranks
 
 
-def _resume_flags(flags: Flags, task: Task, saved: Saved) -> None:
+def _resume_flags(flags: Flags, task: TrainCommand, saved: Saved) -> None:
     before = dict(saved.record["flags"])
     if foreign := [name for name in before if name not in flags.known]:
         raise UserError(
@@ -160,7 +161,7 @@ def _resume_flags(flags: Flags, task: Task, saved: Saved) -> None:
         )
     if {"precision", "use_fp16"} & flags.given.keys():
         before = {n: v for n, v in before.items() if n not in ("precision", "use_fp16")}
-    hints.applied(saved.model.spec, _about_weights(flags, ("training_mode",)), saved.folder)
+    stated_flags.applied(saved.model.spec, _about_weights(flags, ("training_mode",)), saved.folder)
     for name, value in config.plain(flags.given).items():
         if (
             name not in before
@@ -180,21 +181,23 @@ def _resume_flags(flags: Flags, task: Task, saved: Saved) -> None:
 
 
 def _about_weights(flags: Flags, without: tuple[str, ...]) -> dict[str, Any]:
-    return hints.parsed({name: value for name, value in flags.given.items() if name not in without})
+    return stated_flags.parsed(
+        {name: value for name, value in flags.given.items() if name not in without}
+    )
 
 
 def _models(
     flags: Flags, saved: Saved | None, beneath: dict[str, Any]
 ) -> tuple[Weights | None, dict[str, Weights]]:
     """The model to start from, and the frozen ones that the flags name."""
-    fallback = hints.parsed(
+    fallback = stated_flags.parsed(
         {n: v for n, v in (beneath | flags.given).items() if n != "training_mode"}
     )
     helpers = {}
     resumed = bool(saved and saved.record)
     start = flags["init_from"] if not saved else ""
     if flags["teacher_model_path"] and not resumed and not (saved and "teacher" in saved.helpers):
-        stated = {} if start else _about_weights(flags, ("training_mode", *hints.FREE))
+        stated = {} if start else _about_weights(flags, ("training_mode", *stated_flags.FREE))
         helpers["teacher"] = loading.load(flags["teacher_model_path"], stated, fallback=fallback)
     if flags["guide_model_path"]:
         helpers["guide"] = loading.load(flags["guide_model_path"], {}, fallback=fallback)
@@ -216,7 +219,7 @@ def _inherit(flags: Flags, base: Weights, fine_tuning: bool, keeps_dropout: bool
 
 
 def _spec(
-    flags: Flags, task: Task, dataset: Dataset, base: Weights | None, saved: Saved | None
+    flags: Flags, task: TrainCommand, dataset: Dataset, base: Weights | None, saved: Saved | None
 ) -> Spec:
     traits = {**dataset.traits, **task.spec}
     if base is None:
@@ -233,10 +236,10 @@ def _spec(
             raise UserError(
                 f"{base.path} is another kind of network than {task.command} trains. Give another."
             )
-        spec = replace(base.spec, **{name: flags[name] for name in hints.FREE} | traits)
+        spec = replace(base.spec, **{name: flags[name] for name in stated_flags.FREE} | traits)
         if saved or not flags["init_from"]:
             _same_data(base, spec, dataset, saved)
-        spec = transplant.refitted(base.spec, spec)
+        spec = finetune.refitted(base.spec, spec)
     if spec.network == "adm":
         spec.check()
         spec.heads_by_block()
@@ -288,7 +291,7 @@ def _options(flags: Flags) -> tuple[Run, Optimization, Reporting, Runtime]:
         flags.without_effect(["shard_state"], "on one rank")
     if (compute := precision(runtime, dist_util.dev())) != "fp16":
         flags.without_effect(["fp16_scale_growth"], f"in {compute}")
-    rates = tuple(dict.fromkeys(map(averages.canonical, optimization.ema_rate)))
+    rates = tuple(dict.fromkeys(map(ema.canonical, optimization.ema_rate)))
     recompute = runtime.use_checkpoint or optimization.low_memory
     return (
         run,

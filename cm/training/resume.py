@@ -10,7 +10,8 @@ from typing import Any
 from torch import Tensor
 
 from cm import log, storage, torch_files
-from cm.checkpoints import hints, loading, openai, store, weights
+from cm.checkpoints import loading, run_folder, stated_flags, weights
+from cm.checkpoints.formats import openai
 from cm.checkpoints.weights import Weights
 from cm.errors import UserError
 from cm.flags import Flags
@@ -36,15 +37,15 @@ def choose_folder(flags: Flags, name: str) -> tuple[str, bool]:
         return storage.absolute(given), False
     if source := flags["resume_checkpoint"]:
         folder, step = _named(source)
-        saved = store.steps(folder)
+        saved = run_folder.steps(folder)
         if saved and step in (None, saved[-1]):
             return folder, False
-    return storage.absolute(f"{store.RUNS}/{time.strftime('%Y-%m-%d-%H%M%S')}-{name}"), True
+    return storage.absolute(f"{run_folder.RUNS}/{time.strftime('%Y-%m-%d-%H%M%S')}-{name}"), True
 
 
 def find(flags: Flags, out_dir: str | None, fallback: Mapping[str, Any]) -> Saved | None:
     """The folder's own newest checkpoint comes first, so that a repeated command goes on."""
-    source, stated = flags["resume_checkpoint"], hints.parsed(flags.given)
+    source, stated = flags["resume_checkpoint"], stated_flags.parsed(flags.given)
     folder, step = _named(source) if source else (None, None)
     own = _newest(out_dir, stated, fallback) if out_dir else None
     if own is None and folder is not None:
@@ -75,17 +76,17 @@ def _named(source: str) -> tuple[str, int | None]:
     if not storage.exists(path):
         raise UserError(f"--resume_checkpoint {path} does not exist. Check the path.")
     folder, name = storage.split(path)
-    if parsed := store.parse(name):
+    if parsed := run_folder.parse(name):
         return folder, parsed[1]
     digits = re.fullmatch(r".*model(\d+)\..*", name)
     return folder, int(digits[1]) if digits else 0
 
 
-def _newest(folder: str, stated: hints.Hints, fallback: Mapping[str, Any]) -> Saved | None:
-    if found := store.newest(folder, _whole):
+def _newest(folder: str, stated: stated_flags.Stated, fallback: Mapping[str, Any]) -> Saved | None:
+    if found := run_folder.newest(folder, _whole):
         return found
-    for step, roles in reversed(store.roles_by_step(folder).items()):
-        path = storage.join(folder, store.file_name("model", step))
+    for step, roles in reversed(run_folder.roles_by_step(folder).items()):
+        path = storage.join(folder, run_folder.file_name("model", step))
         # One of ours without its state file is a first save that was cut short.
         if "model" in roles and weights.description(torch_files.read(path), path) is None:
             return _openai(path, folder, step, stated, fallback)
@@ -93,23 +94,23 @@ def _newest(folder: str, stated: hints.Hints, fallback: Mapping[str, Any]) -> Sa
 
 
 def _at(
-    source: str, folder: str, step: int, stated: hints.Hints, fallback: Mapping[str, Any]
+    source: str, folder: str, step: int, stated: stated_flags.Stated, fallback: Mapping[str, Any]
 ) -> Saved:
-    if step in store.steps(folder):
+    if step in run_folder.steps(folder):
         try:
-            return _whole(store.read(folder, step))
+            return _whole(run_folder.read(folder, step))
         except UserError as error:
             raise UserError(
                 f"{error} Or name the run's folder, to take its newest whole checkpoint."
             ) from error
-    sibling = storage.join(folder, store.file_name("model", step))
-    use_sibling = store.parse(os.path.basename(source)) and storage.exists(sibling)
+    sibling = storage.join(folder, run_folder.file_name("model", step))
+    use_sibling = run_folder.parse(os.path.basename(source)) and storage.exists(sibling)
     return _openai(
         sibling if use_sibling else storage.absolute(source), folder, step, stated, fallback
     )
 
 
-def _whole(checkpoint: store.Checkpoint) -> Saved:
+def _whole(checkpoint: run_folder.Checkpoint) -> Saved:
     roles = checkpoint.record["roles"]
     path = checkpoint.path("opt")
     optimizer = torch_files.read(path)
@@ -126,7 +127,7 @@ def _whole(checkpoint: store.Checkpoint) -> Saved:
             if role.endswith("_model")
         },
         {
-            rate: checkpoint.weights(store.average_role(rate)).tensors
+            rate: checkpoint.weights(run_folder.average_role(rate)).tensors
             for rate in checkpoint.record["start_shares"]
         },
         {names[index]: state for index, state in optimizer["state"].items()},
@@ -136,27 +137,30 @@ def _whole(checkpoint: store.Checkpoint) -> Saved:
 
 
 def _openai(
-    path: str, folder: str, step: int, stated: hints.Hints, fallback: Mapping[str, Any]
+    path: str, folder: str, step: int, stated: stated_flags.Stated, fallback: Mapping[str, Any]
 ) -> Saved:
-    def read(file: str, known: hints.Hints) -> Weights:
-        return loading.read_file(file, known, hints.parsed(fallback))
+    def read(file: str, known: stated_flags.Stated) -> Weights:
+        return loading.read_file(file, known, stated_flags.parsed(fallback))
 
     model = read(path, stated)
-    hints.applied(model.spec, {n: v for n, v in stated.items() if n != "training_mode"}, path)
+    stated_flags.applied(
+        model.spec, {n: v for n, v in stated.items() if n != "training_mode"}, path
+    )
     if not model.bare:
         raise UserError(
             f"{path} is not part of a whole checkpoint, so its run cannot be continued. "
             "Give the run's folder, or start a new run from it with --init_from."
         )
-    roles = store.roles_by_step(folder).get(step, [])
-    files = {role: storage.join(folder, store.file_name(role, step)) for role in roles}
+    roles = run_folder.roles_by_step(folder).get(step, [])
+    files = {role: storage.join(folder, run_folder.file_name(role, step)) for role in roles}
     optimizer: dict[str, dict[str, Tensor]] = {}
     if "opt" in files:
         found = openai.optimizer_state(torch_files.read(files["opt"]), model.tensors, files["opt"])
         optimizer = {f"model.net.{name}": state for name, state in found.items()}
     else:
         log.notice(
-            f"there is no {store.file_name('opt', step)} beside {path}, so the optimiser restarts."
+            f"there is no {run_folder.file_name('opt', step)} beside {path}, "
+            "so the optimiser restarts."
         )
     others = {
         role: read(file, stated) for role, file in files.items() if role not in ("model", "opt")

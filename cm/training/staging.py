@@ -8,14 +8,16 @@ from cm.diffusion import guidance as guiding
 from cm.diffusion.options import Guidance, Spec
 from cm.errors import UserError
 from cm.flags import Flags, flags_of
-from cm.objectives import methods
-from cm.objectives.base import Stage
-from cm.objectives.options import Method
-from cm.training.job import FOREVER, Context, Task
+from cm.methods import methods
+from cm.methods.base import Stage
+from cm.methods.options import Method
+from cm.training.job import FOREVER, Context, TrainCommand
 from cm.training.resume import Saved
 
 
-def choose_mode(flags: Flags, task: Task, beneath: Mapping[str, Any], base: Weights | None) -> None:
+def choose_mode(
+    flags: Flags, task: TrainCommand, beneath: Mapping[str, Any], base: Weights | None
+) -> None:
     """Fine-tuning keeps a model what it is, unless the script or a flag says otherwise."""
     flags.suggest({"training_mode": beneath["training_mode"]} if "training_mode" in beneath else {})
     if base is not None and not flags["teacher_model_path"]:
@@ -23,7 +25,7 @@ def choose_mode(flags: Flags, task: Task, beneath: Mapping[str, Any], base: Weig
 
 
 def complete(
-    context: Context, task: Task, helpers: Mapping[str, Weights], has_classes: bool
+    context: Context, task: TrainCommand, helpers: Mapping[str, Weights], has_classes: bool
 ) -> dict[str, Any]:
     """Fill in the method's defaults, and return those that depend on the run."""
     flags, family, base = context.flags, context.family, context.base
@@ -58,7 +60,11 @@ def complete(
 
 
 def stages(
-    flags: Flags, task: Task, spec: Spec, helpers: Mapping[str, Weights], saved: Saved | None
+    flags: Flags,
+    task: TrainCommand,
+    spec: Spec,
+    helpers: Mapping[str, Weights],
+    saved: Saved | None,
 ) -> list[Stage]:
     """The run's stages. Flags that none of them reads draw a notice."""
     total = flags["total_training_steps"] or FOREVER

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import cm
-from cm.checkpoints import hints, loading
+from cm.checkpoints import loading, stated_flags
 from cm.diffusion.model import Model
 from tests import support
 from tests.support import cli, folder_of, random_model, samples
@@ -38,7 +38,7 @@ def test_published_layouts_build_and_are_inferred(name):
         assert (found.image_size, found.low_res) == (spec.image_size, spec.low_res)
         assert found.boundary == file.startswith(("cd_", "ct_"))
         stated = {} if found.pool else layout["flags"]
-        hints.applied(found, hints.parsed(stated), file)
+        stated_flags.applied(found, stated_flags.parsed(stated), file)
     assert layout_of(loading.bare(ghost, "renamed.pt", {}, {}).spec) == layout["keys"]
 
 
@@ -121,7 +121,7 @@ def test_contradictions_and_wrong_tensors_are_errors():
     cli("segmentation_sample", model_path="savedmodel.pt", data_dir=".").refused("MedSegDiff")
     ghost = {key: torch.empty(shape, device="meta") for key, shape in LAYOUTS["gd_128"]["keys"]}
     with pytest.raises(cm.UserError, match=r"--num_head_channels 64.*num_heads 4"):
-        hints.applied(
+        stated_flags.applied(
             loading.bare(ghost, "128x128_diffusion.pt", {}, {}).spec, {"num_head_channels": 64}, ""
         )
 

@@ -7,7 +7,7 @@ import pytest
 from cm.cli.commands import COMMANDS
 from cm.cli.parser import parse
 from cm.flags import flags_of, spell
-from cm.training import presets
+from cm.planning import presets
 from tests import support
 from tests.support import ROOT, cli, words
 from tests.vectors import DEFAULTS, LAYOUTS

@@ -103,7 +103,7 @@ def test_memory_does_not_grow_with_the_samples(trained, monkeypatch):
     import torch
 
     monkeypatch.setattr(
-        "cm.generation.sample.draw", lambda _, __, ___, ids, *rest: torch.zeros(len(ids), 1, 8, 8)
+        "cm.commands.sample.draw", lambda _, __, ___, ids, *rest: torch.zeros(len(ids), 1, 8, 8)
     )
     run, peaks = trained(), []
     for count in (5000, 50000):

@@ -94,7 +94,7 @@ def test_masks_come_back_with_their_values_at_the_inputs_size(values, mode, monk
     def noise(guided, plan, seed, ids, *_):
         return torch.randn(len(ids), *guided.model.spec.shape)
 
-    monkeypatch.setattr("cm.generation.segment.draw", noise)
+    monkeypatch.setattr("cm.commands.segment.draw", noise)
     data = blobs("data", 3, values, (21, 18), mode)
     train(
         "segmentation_train",

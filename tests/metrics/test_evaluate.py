@@ -11,8 +11,8 @@ import torch
 from PIL import Image
 
 from cm.checkpoints import loading
+from cm.commands.search import minimum
 from cm.data.sources import DEMO
-from cm.generation.search import minimum
 from cm.metrics import distances, summary
 from cm.metrics.features import Extractor
 from tests import support

@@ -6,17 +6,18 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from cm import dist_util
+from cm.commands import train
 from cm.data.loader import Loader
 from cm.diffusion import plans
 from cm.diffusion.guidance import Guided
 from cm.diffusion.options import SAMPLERS, Guidance, Solver
 from cm.flags import Flags
 from cm.generation.draw import draw, labels_for
-from cm.training import assembly, tasks
-from cm.training.job import Task
+from cm.planning.options import GROUPS
+from cm.training import build
+from cm.training.job import TrainCommand
 from cm.training.learner import Learner
 from cm.training.meter import Meter
-from cm.training.options import GROUPS
 from cm.training.resolve import resolve
 from tests.support import METHODS, TINY, random_model
 
@@ -54,11 +55,11 @@ def test_the_stand_in_catches_strays():
 @pytest.mark.parametrize("method", METHODS)
 def test_training_and_sampling_stay_on_the_device(method, monkeypatch):
     flags = Flags(GROUPS, TINY | METHODS[method] | {"precision": "fp16", "dropout": 0.1})
-    job = resolve(flags, Task("image_train", tasks.images, has_demo=True), "unused", None)
+    job = resolve(flags, TrainCommand("image_train", train.images, has_demo=True), "unused", None)
     monkeypatch.setattr(dist_util.job, "device", DEVICE)
-    model, loader = assembly.first_model(job, DEVICE), Loader(job.dataset, 0, DEVICE)
+    model, loader = build.first_model(job, DEVICE), Loader(job.dataset, 0, DEVICE)
     for stage in job.stages[-2:]:
-        learner = Learner(job, stage, assembly.objective(job, stage, model, {}, DEVICE), 6)
+        learner = Learner(job, stage, build.objective(job, stage, model, {}, DEVICE), 6)
         positions = range(job.batch(stage))
         with OneDevice():
             learner.update(loader.get(positions), positions, 0, 0, Meter())

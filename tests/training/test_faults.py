@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import cm
-from cm.checkpoints import store
+from cm.checkpoints import run_folder
 from tests import support
 from tests.support import TINY, attempt, cli, difference, folder_of, script, train
 
@@ -36,7 +36,7 @@ def test_a_signal_saves_and_stops(name, ranks):
     # One rank alone gets SIGUSR1, and must still take the other with it.
     os.kill(ranks_of(process)[-1] if name == "SIGUSR1" else process.pid, getattr(signal, name))
     result = support.finish(process).ok()
-    (step,) = store.steps("run")[-1:]
+    (step,) = run_folder.steps("run")[-1:]
     assert f"stopped at step {step}" in result.out
     assert cm.load("run").spec.kind == "diffusion"
 
@@ -107,7 +107,7 @@ def test_sigkill_during_saves_loses_nothing():
         [("image_train", flags | {"out_dir": name}) for name in ("run", "whole")], 2
     )
     assert difference("run/model000040.pt", "whole/model000040.pt") == 0
-    assert store.steps("run") == [39, 40]
+    assert run_folder.steps("run") == [39, 40]
     assert not list(Path("run").glob(".partial*"))
     rows = csv.DictReader(Path("run/progress.csv").read_text().splitlines())
     assert [int(row["step"]) for row in rows] == list(range(1, 41))
@@ -179,7 +179,7 @@ def test_an_unreadable_image_is_named_and_the_run_saved():
     support.launch(script("image_train", **flags), 2).refused(
         "07.png", "--skip_unreadable", "saved at step"
     )
-    assert store.steps("run")
+    assert run_folder.steps("run")
     assert "07.png" in train(**flags | {"skip_unreadable": True}).err
 
 
@@ -195,7 +195,7 @@ def test_non_finite_steps_stop_without_bad_weights():
     flags = TINY | {"total_training_steps": 50, "save_interval": 4, "max_nonfinite_steps": 6}
     with pytest.raises(cm.UserError, match=r"not finite.*model000004\.pt"):
         cm.train(objective=Poisoned, out_dir="run", **flags)
-    assert store.steps("run") == [4]
+    assert run_folder.steps("run") == [4]
     assert all(t.isfinite().all() for t in support.tensors("run/model000004.pt").values())
 
 
@@ -204,7 +204,7 @@ def test_divergence_ends_every_rank():
         "image_train", **LONG | {"lr": 1e30, "max_nonfinite_steps": 3, "lr_warmup_steps": 0}
     )
     support.launch(line, 2).refused("not finite", "--lr")
-    assert not store.steps("run")
+    assert not run_folder.steps("run")
 
 
 def test_out_of_memory_names_the_flags(monkeypatch):

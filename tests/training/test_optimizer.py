@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from cm.checkpoints import power_ema
-from cm.training.averages import Averages
+from cm.training.ema import Averages
 from cm.training.optimizer import Optimizer
 
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import cm
-from cm.checkpoints import store
+from cm.checkpoints import run_folder
 from tests import support
 from tests.support import METHODS, NET, attempt, cli, difference, folder_of, samples, train
 
@@ -109,7 +109,7 @@ def test_the_step_limit_holds_whatever_the_schedule():
         log_interval=1,
         lr=0.01,
     )
-    assert store.steps("run") == [6]
+    assert run_folder.steps("run") == [6]
     assert [float(row["lr"]) for row in rows("run")] == pytest.approx(
         [0.01 * (1 - k / 100) for k in range(6)]
     )

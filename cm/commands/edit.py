@@ -1,0 +1,110 @@
+"""The image_edit command."""
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from cm import dist_util, log, storage
+from cm.checkpoints import loading
+from cm.data import decode
+from cm.data.sources import Source, open_source
+from cm.diffusion import editing
+from cm.diffusion.options import Edit, Spec
+from cm.errors import UserError
+from cm.flags import Flags, Size
+from cm.generation import outputs, pictures
+from cm.generation.options import Output, Pictures
+from cm.generation.outputs import Bytes
+from cm.generation.over_ranks import default_batch, map_over_ranks
+from cm.networks.options import Runtime
+from cm.rng import upload
+
+_SHOWN = 16
+
+
+def run(flags: Flags) -> None:
+    options, given, output = flags.build(Edit), flags.build(Pictures), flags.build(Output)
+    if not given.input:
+        raise UserError("Give the picture, folder or .npz to edit as --input.")
+    found, task = loading.load_named(flags), options.task
+    spec, device = found.spec, dist_util.dev()
+    editing.check(spec, options)
+    flags.notice_unread(Edit, [task], f"with --task {task}")
+    flags.without_effect(
+        ["mask"] * (task != "inpaint") + ["steps"] * (task == "denoise"), f"with --task {task}"
+    )
+    source = open_source(given.input, "--input")
+    repaint = _mask(given.mask, source, spec).to(device) if task == "inpaint" else None
+    count = len(source) - (task == "interpolate")
+    if not count:
+        raise UserError("Interpolation needs two pictures. Give a folder with both as --input.")
+    labels = pictures.labels_of(source, spec, given.label, count)
+    model = loading.for_inference(found, flags.build(Runtime))
+    folder = outputs.choose_folder(output.out_dir, found.path, task)
+    if folder == source.path:
+        raise UserError("--out_dir holds the inputs, which would be overwritten. Choose another.")
+
+    def work(ids: range) -> list[tuple[Bytes, Bytes]]:
+        """For each input: what the model was shown, and its [frames, H, W, C] result."""
+        x = _inputs(source, ids, spec, options).to(device)
+        y = None if labels is None else upload(labels[ids.start : ids.stop], device)
+        result = outputs.to_bytes(editing.edit(model, x, options, ids, y, repaint), rounded=True)
+        before = x[:, 0] if task == "interpolate" else x if repaint is None else x * ~repaint
+        frames = result.reshape(len(ids), -1, *result.shape[1:])
+        return list(zip(outputs.to_bytes(before, rounded=True), frames, strict=True))
+
+    names, shown, errors = outputs.output_names(source.names), [], []
+    rounds = map_over_ranks(
+        count, output.batch_size or default_batch(spec, device), work, "pictures"
+    )
+    for index, (before, frames) in enumerate(pair for chunk in rounds for pair in chunk):
+        for number, frame in enumerate(frames):
+            name = names[index] if len(frames) == 1 else f"{names[index][:-4]}-{number:02d}.png"
+            outputs.write_png(storage.join(folder, "images", name), frame)
+        errors.append(np.abs(frames[0].astype(int) - before).mean())
+        if index < _SHOWN:
+            shown.append([before, *frames] if len(frames) == 1 else list(frames))
+    if shown:
+        outputs.write_grid(
+            storage.join(folder, "overview.png"), np.concatenate(shown), len(shown[0])
+        )
+        if task == "invert":
+            log.say(f"the regenerated pictures differ by {np.mean(errors):.2f} of 255 on average")
+        log.say(
+            f"wrote {storage.join(folder, 'images')}; picture: "
+            f"{storage.join(folder, 'overview.png')}"
+        )
+
+
+def _inputs(source: Source, ids: range, spec: Spec, options: Edit) -> Tensor:
+    size = spec.image_size
+    if options.task == "superres":
+        small = Size(*(side // options.factor for side in size))
+        return F.interpolate(pictures.read(source, ids, small, spec.channels), tuple(size))
+    if options.task == "colorize":
+        return pictures.read(source, ids, size, 1).expand(-1, 3, -1, -1)
+    x = pictures.read(source, ids, size, spec.channels)
+    if options.task == "interpolate":
+        return torch.stack([x, pictures.read(source, [i + 1 for i in ids], size, spec.channels)], 1)
+    return x
+
+
+def _mask(path: str, source: Source, spec: Spec) -> Tensor:
+    """[H, W], true where to repaint."""
+    if not path:
+        raise UserError("Inpainting needs --mask: a picture that is white where to repaint.")
+    masks = open_source(path, "--mask")
+    if len(masks) > 1:
+        raise UserError(f"--mask {path} holds {len(masks)} pictures. Give one, for all the inputs.")
+    pixels, (height, width, _) = masks.read(0), source.read(0).shape
+    if pixels.shape[:2] not in ((height, width), spec.image_size):
+        raise UserError(
+            f"The mask is {pixels.shape[0]}x{pixels.shape[1]}, the picture {height}x{width}. "
+            "Make them the same size."
+        )
+    grey = pixels.max(2, keepdims=True).astype(np.float32)
+    repaint = decode.fit((grey > grey.max() / 2) * np.float32(255), spec.image_size)[:, :, 0] > 127
+    if repaint.all() or not repaint.any():
+        raise UserError(f"--mask {path} is of one colour. Paint white on black where to repaint.")
+    return torch.from_numpy(repaint)

@@ -1,0 +1,56 @@
+"""The image_nll command."""
+
+import numpy as np
+
+from cm import dist_util, log, storage
+from cm.checkpoints import loading
+from cm.data.sources import open_source
+from cm.diffusion.guidance import Guided
+from cm.diffusion.likelihood import Chain, bits_per_dimension
+from cm.errors import UserError
+from cm.flags import Flags
+from cm.generation import outputs, pictures
+from cm.generation.options import Likelihood, Output
+from cm.generation.over_ranks import default_batch, map_over_ranks
+from cm.networks.options import Runtime
+from cm.rng import Rng, upload
+
+
+def run(flags: Flags) -> None:
+    options, output = flags.build(Likelihood), flags.build(Output)
+    if not options.data_dir:
+        raise UserError("Give the images to score as --data_dir.")
+    found = loading.load_named(flags)
+    spec, device = found.spec, dist_util.dev()
+    if not spec.discrete or spec.kind != "diffusion" or spec.cond_channels:
+        raise UserError("Bits per dimension need an image model trained with --training_mode ddpm.")
+    source = open_source(options.data_dir, "--data_dir")
+    count = min(options.num_samples, len(source))
+    if count < options.num_samples:
+        log.notice(f"{source.path} has only {count} images, and each is scored once.")
+    labels = pictures.labels_of(source, spec, (), count)
+    if "use_fp16" not in flags:  # rounding noise would add to the bound
+        flags.suggest({"precision": "fp32"})
+    guided = Guided(loading.for_inference(found, flags.build(Runtime)))
+    chain = Chain(spec, options.timestep_respacing).to(device)
+    folder = outputs.choose_folder(output.out_dir, found.path, "nll")
+
+    def work(ids: range) -> tuple[int, dict[str, np.ndarray]]:
+        x0 = pictures.read(source, ids, spec.image_size, spec.channels).to(device)
+        y = None if labels is None else upload(labels[ids.start : ids.stop], device)
+        rng, denoiser = Rng(options.seed, ids, device), guided.bind(y, None, options.clip_denoised)
+        terms = bits_per_dimension(
+            denoiser, chain, x0, lambda n: rng.normal(f"draw {n}", spec.shape)
+        )
+        return ids.stop, {name: term.double().sum(0).cpu().numpy() for name, term in terms.items()}
+
+    sums: dict[str, np.ndarray] = {}
+    for done, terms in map_over_ranks(
+        count, output.batch_size or default_batch(spec, device), work
+    ):
+        sums = {name: sums.get(name, 0) + term for name, term in terms.items()}
+        log.say(f"done {done} samples: bpd={sums['total_bpd'] / done}")
+    for name in ("vb", "mse", "xstart_mse") if sums else ():
+        with storage.writing(storage.join(folder, f"{name}_terms.npz")) as file:
+            np.savez(file, sums[name] / count)
+    log.say(f"wrote the terms of each timestep to {folder}")

@@ -1,0 +1,115 @@
+"""The commands that sample: plain, guided by a classifier, and super-resolution."""
+
+import json
+from collections.abc import Iterator
+
+import numpy as np
+
+from cm import dist_util, log, storage
+from cm.checkpoints import loading
+from cm.commands import evaluate
+from cm.data.sources import Source, Stack, open_source
+from cm.diffusion.options import Guidance, Solver, Spec
+from cm.errors import UserError
+from cm.flags import Flags, Size, spell
+from cm.generation import outputs, pictures, setup
+from cm.generation.draw import draw, labels_for
+from cm.generation.options import Output, Sampling
+from cm.generation.outputs import Bytes
+from cm.generation.over_ranks import default_batch, map_over_ranks
+from cm.networks.options import Runtime
+
+_GRID = 100
+
+
+def run(flags: Flags, commands: tuple[str, ...] = loading.GENERATORS) -> None:
+    options, output, runtime = flags.build(Sampling), flags.build(Output), flags.build(Runtime)
+    found = loading.load_named(flags, commands)
+    spec = found.spec
+    setup.check_generator(spec, found.path)
+    plan = setup.plan_for(flags, spec, found.bare)
+    small = _base_samples(options, spec)
+    guided = setup.guided(flags, loading.for_inference(found, runtime), runtime)
+    flags.without_effect(["use_checkpoint"], "outside training")
+
+    labelled = guided.classifier.spec if guided.classifier else spec
+    count = options.num_samples or (len(small) if small else 10000 if found.bare else 64)
+    if small:
+        labels = pictures.labels_of(small, spec, options.label, count)
+    else:
+        labels = labels_for(labelled, options.label, options.seed, range(count))
+    folder = outputs.choose_folder(output.out_dir, found.path, "samples")
+    log.say(
+        f"sampling {count} from {found.path} with {plan.sampler}: {plan.calls} network call(s) each"
+    )
+
+    def work(ids: range) -> Bytes:
+        image = None
+        if small:
+            size = Size(
+                spec.low_res, spec.image_size.width * spec.low_res // spec.image_size.height
+            )
+            image = pictures.read(small, ids, size, spec.cond_channels)
+        y = None if labels is None else labels[ids.start : ids.stop]
+        return outputs.to_bytes(draw(guided, plan, options.seed, ids, y, image))
+
+    batch_size = output.batch_size or default_batch(spec, dist_util.dev())
+    chunks = map_over_ranks(count, batch_size, work, "images")
+    if dist_util.rank():
+        list(chunks)
+        return
+    named = outputs.output_names(small.names) if small and not isinstance(small, Stack) else []
+    shown: list[Bytes] = []
+
+    def passing() -> Iterator[Bytes]:
+        for index, image in enumerate(image for chunk in chunks for image in chunk):
+            if index < _GRID:
+                shown.append(image)
+            if named or options.save_png:
+                name = named[index] if index < len(named) else f"{index:06d}.png"
+                outputs.write_png(storage.join(folder, "images", name), image)
+            yield image
+
+    shape = (count, *spec.image_size, spec.channels)
+    name = f"samples_{'x'.join(map(str, shape))}.npz"
+    with storage.writing(storage.join(folder, name)) as file:
+        outputs.write_npz(file, shape, passing(), labels)
+    settings = flags.of(Solver) | flags.of(Guidance) | flags.given
+    record = {
+        "format_version": evaluate.FORMAT_VERSION,
+        "outputs": [name, *["images"] * bool(named or options.save_png)],
+        "checkpoint": found.path,
+        "checkpoint_sha256": found.digest(),
+        "seed": options.seed,
+        "sampler": plan.sampler,
+        "network_calls": plan.calls,
+        "class_names": labelled.class_names,
+        "flags": {key: spell(value) for key, value in settings.items()},
+    }
+    storage.write(
+        storage.join(folder, evaluate.SAMPLING_RECORD), json.dumps(record, indent=2).encode()
+    )
+    outputs.write_grid(storage.join(folder, "samples.png"), np.stack(shown))
+    log.say(f"wrote {storage.join(folder, name)}")
+    log.say(f"picture: {storage.join(folder, 'samples.png')}")
+
+
+def run_guided(flags: Flags) -> None:
+    if not flags["classifier_path"]:
+        raise UserError("Give the classifier as --classifier_path; classifier_train makes one.")
+    run(flags)
+
+
+def run_super_res(flags: Flags) -> None:
+    run(flags, ("super_res_train",))
+
+
+def _base_samples(options: Sampling, spec: Spec) -> Source | None:
+    if spec.low_res and not options.base_samples:
+        raise UserError("This is a super-resolution model. Give what to enlarge as --base_samples.")
+    if options.base_samples and not spec.low_res:
+        raise UserError(
+            "--base_samples needs a super-resolution model. With this one, use "
+            "image_edit --task superres."
+        )
+    return open_source(options.base_samples, "--base_samples") if spec.low_res else None

@@ -1,0 +1,78 @@
+"""The ternary_search command (Song et al. 2023, section 3)."""
+
+import json
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache
+
+from cm import dist_util, log, storage
+from cm.checkpoints import loading
+from cm.config import FORMAT_VERSION
+from cm.diffusion import plans
+from cm.diffusion.guidance import Guided
+from cm.diffusion.options import Solver
+from cm.errors import UserError
+from cm.flags import Flags, as_line, flags_of, spell
+from cm.generation import outputs
+from cm.generation.options import Output, Sampling, Search
+from cm.generation.over_ranks import default_batch
+from cm.generation.scoring import Scorer
+from cm.metrics.options import Features
+from cm.metrics.sets import ImageSet
+from cm.networks.options import Runtime
+
+
+def minimum(cost: Callable[[int], float], left: int, right: int) -> int:
+    """The best of left..right, if the cost falls and then rises. Each point is tried once."""
+    cost = cache(cost)
+    while right - left >= 3:
+        first, second = int(left + (right - left) / 3), int(right - (right - left) / 3)
+        left, right = (left, second) if cost(first) < cost(second) else (first, right)
+    return min(range(left, right + 1), key=cost)
+
+
+def run(flags: Flags) -> None:
+    options, sampling, output = flags.build(Search), flags.build(Sampling), flags.build(Output)
+    if not options.ref_batch:
+        raise UserError("Give real images or their statistics as --ref_batch.")
+    flags.suggest({"steps": plans.OPENAI_STEPS})
+    unused = set(flags_of(Solver)) - {"steps", "clip_denoised"} | {"save_png", "base_samples"}
+    flags.without_effect(sorted(unused), "on the search, which always samples with multistep")
+    solver = Solver("multistep", flags["steps"], clip_denoised=flags["clip_denoised"])
+    end = options.end or (flags["steps"] - 1,)
+    if not options.begin or end[0] - options.begin[-1] < 2 or end[-1] != flags["steps"] - 1:
+        raise UserError(
+            f"--begin and --end must leave room between them, and --end must finish at "
+            f"{flags['steps'] - 1}, the last of --steps."
+        )
+    found = loading.load_named(flags, fallback={"training_mode": "consistency_distillation"})
+    if found.spec.kind != "consistency" or found.spec.cond_channels:
+        raise UserError(
+            f"{found.path} is not a consistency model of images. Give another --model_path."
+        )
+    guided = Guided(loading.for_inference(found, flags.build(Runtime)))
+    batch_size = output.batch_size or default_batch(found.spec, dist_util.dev())
+    score = Scorer(
+        ImageSet(options.ref_batch, "--ref_batch"), flags.build(Features), found.spec, batch_size
+    )
+    folder = outputs.choose_folder(output.out_dir, found.path, "search")
+
+    def cost(point: int) -> float:
+        plan = plans.plan(found.spec, replace(solver, ts=(*options.begin, point, *end)))
+        value = score(
+            guided, plan, sampling.seed, max(2, sampling.num_samples or 10000), sampling.label
+        )
+        log.say(f"ts {spell(plan.solver.ts)}: fd {value:.4g}")
+        return value
+
+    best = minimum(cost, options.begin[-1] + 1, end[0] - 1)
+    result = {
+        "sampler": "multistep",
+        "steps": solver.steps,
+        "ts": spell((*options.begin, best, *end)),
+    }
+    path = storage.join(folder, "multistep.json")
+    text = json.dumps({"format_version": FORMAT_VERSION, **result}, indent=2)
+    dist_util.from_rank0(lambda: storage.write(path, text.encode()))
+    log.say(f"ternary_search_results: {best}")
+    log.say(f"sample with {as_line(result)}, or with --config {path}")

@@ -1,0 +1,40 @@
+"""Splits numbered work over the ranks, and hands the results to rank 0 in order."""
+
+import time
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
+import torch
+
+from cm import dist_util, log
+from cm.data.loader import share
+from cm.diffusion.options import Spec
+
+T = TypeVar("T")
+_REPORT_SECONDS = 10
+
+
+def default_batch(spec: Spec, device: torch.device) -> int:
+    """On a CPU, as many as keep a layer's activations in the cache; on a GPU, enough to fill it."""
+    pixels = spec.image_size.height * spec.image_size.width
+    return max(1, min(256, (2**18 if device.type == "cuda" else 2**14) // pixels))
+
+
+def map_over_ranks(
+    count: int, batch_size: int, work: Callable[[range], T], unit: str = ""
+) -> Iterator[T]:
+    """All ranks must exhaust it; only rank 0 receives. With a `unit`, progress is shown."""
+    ranks, began = dist_util.world_size(), time.monotonic()
+    reported = began
+    for start in range(0, count, batch_size * ranks):
+        ids = range(start, min(count, start + batch_size * ranks))
+        part = share(len(ids), dist_util.rank(), ranks)
+        with torch.no_grad():
+            mine = [work(ids[part.start : part.stop])] if part else []
+        for results in dist_util.gather(mine):
+            yield from results
+        now = time.monotonic()
+        if unit and (now - reported > _REPORT_SECONDS or ids.stop == count):
+            reported, rate = now, ids.stop / (now - began)
+            left = log.duration((count - ids.stop) / rate)
+            log.say(f"{ids.stop}/{count} {unit}, {rate:.3g} {unit}/s, {left} left")

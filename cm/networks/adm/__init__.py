@@ -1,0 +1,1 @@
+"""The ADM U-Net and classifier (Dhariwal and Nichol 2021), and their kernels."""

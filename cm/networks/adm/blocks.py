@@ -1,0 +1,173 @@
+"""The parts of the ADM networks (Dhariwal and Nichol 2021).
+
+Attribute names and list positions are the keys of OpenAI's checkpoints. Activations are
+channels-last, and each layer computes in the type of its input.
+"""
+
+import math
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from cm.networks.adm.norm import GroupNorm, wants_plain
+from cm.networks.attention import attend
+from cm.networks.options import Architecture
+
+_MERGE_PIXELS = 1024  # below this, merging the weights costs more than it saves
+
+
+def time_features(t: Tensor, size: int) -> Tensor:
+    """[B] to [B, size]: cosines, then sines, of geometrically falling frequencies."""
+    half = size // 2
+    frequencies = torch.exp(torch.arange(half, device=t.device) * (-math.log(10000) / half))
+    angles = t[:, None] * frequencies
+    features = torch.cat([angles.cos(), angles.sin()], dim=1)
+    return F.pad(features, (0, 1)) if size % 2 else features
+
+
+def numbered(layers: Mapping[int, nn.Module]) -> nn.ModuleDict:
+    """Layers under the positions that checkpoints give them; the gaps held no weights."""
+    return nn.ModuleDict({str(position): layer for position, layer in layers.items()})
+
+
+def zeroed(layer: nn.Module) -> nn.Module:
+    for parameter in layer.parameters():
+        nn.init.zeros_(parameter)
+    return layer
+
+
+class Conv(nn.Conv2d):
+    """A convolution that keeps the size, or halves it with stride 2."""
+
+    def __init__(self, inputs: int, outputs: int, kernel: int = 3, stride: int = 1) -> None:
+        super().__init__(inputs, outputs, kernel, stride, kernel // 2)
+        if kernel > 1 and inputs > 1:  # else both layouts are the same, and DDP compares strides
+            self.weight = nn.Parameter(self.weight.contiguous(memory_format=torch.channels_last))
+
+    def forward(self, x: Tensor) -> Tensor:
+        assert self.bias is not None
+        return F.conv2d(
+            x, self.weight.to(x.dtype), self.bias.to(x.dtype), self.stride, self.padding
+        )
+
+    def after_enlarging(self, x: Tensor) -> Tensor:
+        """`self(enlarge(x))`. Merging the taps that meet the same pixel leaves 4/9 of the work."""
+        if not x.is_cpu or x[:, 0].numel() < _MERGE_PIXELS or wants_plain():
+            return self(enlarge(x))
+        assert self.bias is not None
+        taps = F.avg_pool2d(self.weight.to(x.dtype), 2, 1, 1, divisor_override=1)
+        return F.conv_transpose2d(x, taps.flip(2, 3).transpose(0, 1), self.bias.to(x.dtype), 2, 1)
+
+
+class Pointwise(nn.Module):
+    """A linear layer over the last dimension, stored as a convolution of the given rank."""
+
+    def __init__(self, inputs: int, outputs: int, rank: int) -> None:
+        super().__init__()
+        bound = inputs**-0.5
+        shape = (outputs, inputs, *[1] * (rank - 2))
+        self.weight = nn.Parameter(torch.empty(shape).uniform_(-bound, bound))
+        self.bias = nn.Parameter(torch.empty(outputs).uniform_(-bound, bound))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.linear(x, self.weight.flatten(1).to(x.dtype), self.bias.to(x.dtype))
+
+
+def enlarge(x: Tensor) -> Tensor:
+    """Nearest-neighbour doubling. As a broadcast it beats `interpolate` on channels-last."""
+    batch, channels, height, width = x.shape
+    pixels = x.permute(0, 2, 3, 1)[:, :, None, :, None].expand(-1, -1, 2, -1, 2, -1)
+    return pixels.reshape(batch, 2 * height, 2 * width, channels).permute(0, 3, 1, 2)
+
+
+def join(*parts: Tensor) -> Tensor:
+    """Along the channels. Joined as dimension 1, the compiler may leave channels-last."""
+    if len(parts) == 1:
+        return parts[0]
+    return torch.cat([part.permute(0, 2, 3, 1) for part in parts], dim=3).permute(0, 3, 1, 2)
+
+
+class Downsample(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.op = Conv(width, width, stride=2)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.op(x)
+
+
+class Upsample(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.conv = Conv(width, width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.conv.after_enlarging(x)
+
+
+class ResBlock(nn.Module):
+    """`resample` is "", "down" or "up"."""
+
+    def __init__(self, arch: Architecture, inputs: int, outputs: int, resample: str = "") -> None:
+        super().__init__()
+        self.resample, self.dropout = resample, arch.dropout
+        self.scale_shift = arch.use_scale_shift_norm
+        self.in_layers = numbered(
+            {0: GroupNorm(inputs, arch.norm_groups), 2: Conv(inputs, outputs)}
+        )
+        self.emb_layers = numbered(
+            {1: nn.Linear(4 * arch.num_channels, outputs * (1 + self.scale_shift))}
+        )
+        self.out_layers = numbered(
+            {0: GroupNorm(outputs, arch.norm_groups), 3: zeroed(Conv(outputs, outputs))}
+        )
+        self.skip_connection = Pointwise(inputs, outputs, 4) if inputs != outputs else None
+
+    def forward(self, x: Tensor, embedding: Tensor) -> Tensor:
+        """embedding: [B, E], already through SiLU."""
+        h, first = self.in_layers["0"](x), self.in_layers["2"]
+        assert isinstance(first, Conv)
+        if self.resample == "down":
+            h, x = first(F.avg_pool2d(h, 2)), F.avg_pool2d(x, 2)
+        elif self.resample == "up":
+            h, x = first.after_enlarging(h), enlarge(x)
+        else:
+            h = first(h)
+        condition = self.emb_layers["1"](embedding)
+        if self.scale_shift:
+            h = self.out_layers["0"](h, condition)
+        else:
+            h = self.out_layers["0"](h.add_(condition.to(h.dtype)[:, :, None, None]))
+        if self.dropout and self.training:
+            # Unlike F.dropout's on a GPU, this mask is the same for every type of h.
+            keep = torch.empty_like(h, dtype=torch.bool).bernoulli_(1 - self.dropout)
+            h = (h * keep).mul_(1 / (1 - self.dropout))
+        if self.skip_connection is not None:
+            x = self.skip_connection(x.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
+        return self.out_layers["3"](h).add_(x)
+
+
+class AttentionBlock(nn.Module):
+    def __init__(self, arch: Architecture, width: int, upsampling: bool = False) -> None:
+        super().__init__()
+        self.heads, self.part_major = arch.heads(width, upsampling), arch.part_major
+        self.head_size, self.kernel = width // self.heads, "fused"
+        self.norm = GroupNorm(width, arch.norm_groups)
+        self.qkv = Pointwise(width, 3 * width, arch.qkv_rank)
+        self.proj_out = zeroed(Pointwise(width, width, arch.qkv_rank))
+
+    def forward(self, x: Tensor) -> Tensor:
+        tokens = self.norm(x, silu=False).permute(0, 2, 3, 1).flatten(1, 2)
+        mixed = attend(self.qkv(tokens), self.heads, self.part_major, self.kernel)
+        return x + self.proj_out(mixed).unflatten(1, x.shape[2:]).permute(0, 3, 1, 2)
+
+
+class Block(nn.ModuleList):
+    """Layers in a row; the residual ones get the embedding."""
+
+    def forward(self, x: Tensor, embedding: Tensor) -> Tensor:
+        for layer in self:
+            x = layer(x, embedding) if isinstance(layer, ResBlock) else layer(x)
+        return x

@@ -1,0 +1,119 @@
+"""The ADM U-Net, and the encoder half that it shares with the classifier."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+
+from cm.networks.adm import blocks
+from cm.networks.adm.blocks import AttentionBlock, Block, Conv, ResBlock
+from cm.networks.adm.norm import GroupNorm, wants_plain
+from cm.networks.options import Architecture
+
+
+class Encoder(nn.Module):
+    """The embedding, the input blocks and the middle block.
+
+    The embedding and the first and last layers always run in float32; `dtype` is for the rest.
+    """
+
+    def __init__(self, arch: Architecture, labels: int) -> None:
+        super().__init__()
+        arch.check()
+        self.arch, self.dtype, self.recompute = arch, torch.float32, False
+        size = 4 * arch.num_channels
+        self.time_embed = nn.Sequential(
+            nn.Linear(arch.num_channels, size), nn.SiLU(), nn.Linear(size, size)
+        )
+        self.label_emb = nn.Embedding(labels, size) if labels else None
+
+        width = arch.widths[0]
+        inputs = (arch.channels + arch.cond_channels) * arch.patch_size**2
+        self.input_blocks = nn.ModuleList([Block([Conv(inputs, width)])])
+        self.skip_widths = [width]
+        for level, level_width in enumerate(arch.widths):
+            for _ in range(arch.num_res_blocks):
+                layers: list[nn.Module] = [ResBlock(arch, width, level_width)]
+                width = level_width
+                if arch.attends(level):
+                    layers.append(AttentionBlock(arch, width))
+                self.input_blocks.append(Block(layers))
+                self.skip_widths.append(width)
+            if level < len(arch.widths) - 1:
+                self.input_blocks.append(Block([self._resampler(width, "down")]))
+                self.skip_widths.append(width)
+        self.middle_block = Block(
+            [
+                ResBlock(arch, width, width),
+                AttentionBlock(arch, width),
+                ResBlock(arch, width, width),
+            ]
+        )
+
+    def _resampler(self, width: int, way: str) -> nn.Module:
+        if self.arch.resblock_updown:
+            return ResBlock(self.arch, width, width, way)
+        return blocks.Downsample(width) if way == "down" else blocks.Upsample(width)
+
+    def embed(self, t: Tensor, y: Tensor | None) -> Tensor:
+        """The SiLU of the time and label embedding. A label of -1, or none, adds nothing."""
+        embedding = self.time_embed(blocks.time_features(t, self.arch.num_channels))
+        if self.label_emb is not None and y is not None:
+            embedding = embedding + self.label_emb(y.clamp(min=0)) * (y >= 0)[:, None]
+        return F.silu(embedding)
+
+    def encode(self, x: Tensor, embedding: Tensor) -> list[Tensor]:
+        """The outputs of all input blocks, then the middle block's."""
+        if self.arch.patch_size > 1:
+            x = F.pixel_unshuffle(x, self.arch.patch_size)
+        stem, *rest = self.input_blocks
+        h = stem(x.contiguous(memory_format=torch.channels_last), embedding)
+        outputs = [h.to(self.activation_dtype(x), memory_format=torch.channels_last)]
+        for block in (*rest, self.middle_block):
+            outputs.append(self.run(block, embedding, outputs[-1]))
+        return outputs
+
+    def activation_dtype(self, x: Tensor) -> torch.dtype:
+        # Forward-mode derivatives overflow in half precision.
+        return x.dtype if self.dtype == torch.float32 or wants_plain() else self.dtype
+
+    def run(self, block: nn.Module, embedding: Tensor, *inputs: Tensor) -> Tensor:
+        """Apply a block to its joined inputs. Joining inside spares keeping the joined copy."""
+
+        def joined(*parts: Tensor) -> Tensor:
+            return block(blocks.join(*parts), embedding)
+
+        if self.recompute and torch.is_grad_enabled() and not wants_plain():
+            replay = self.training and self.arch.dropout > 0 and not embedding.is_meta
+            return checkpoint(joined, *inputs, use_reentrant=False, preserve_rng_state=replay)
+        return joined(*inputs)
+
+
+class UNet(Encoder):
+    def __init__(self, arch: Architecture) -> None:
+        super().__init__(arch, arch.num_classes)
+        skips, width = list(self.skip_widths), arch.widths[-1]
+        self.output_blocks = nn.ModuleList()
+        for level, level_width in reversed(list(enumerate(arch.widths))):
+            for index in range(arch.num_res_blocks + 1):
+                layers: list[nn.Module] = [ResBlock(arch, width + skips.pop(), level_width)]
+                width = level_width
+                if arch.attends(level):
+                    layers.append(AttentionBlock(arch, width, upsampling=True))
+                if level and index == arch.num_res_blocks:
+                    layers.append(self._resampler(width, "up"))
+                self.output_blocks.append(Block(layers))
+        outputs = arch.channels * (1 + arch.learn_sigma) * arch.patch_size**2
+        self.out = blocks.numbered(
+            {0: GroupNorm(width, arch.norm_groups), 2: blocks.zeroed(Conv(width, outputs))}
+        )
+
+    def forward(self, x: Tensor, t: Tensor, y: Tensor | None = None) -> Tensor:
+        """x: [B, C, H, W]; t: [B]; y: [B] labels."""
+        embedding = self.embed(t, y)
+        stack = self.encode(x, embedding)
+        h = stack.pop()
+        for block in self.output_blocks:
+            h = self.run(block, embedding, h, stack.pop())
+        out = self.out["2"](self.out["0"](h.to(x.dtype)))
+        return F.pixel_shuffle(out, self.arch.patch_size) if self.arch.patch_size > 1 else out

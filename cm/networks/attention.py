@@ -1,0 +1,79 @@
+"""Softmax attention through the flash kernel where it runs, with the same numbers elsewhere."""
+
+from functools import cache
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from cm import log
+from cm.errors import UserError
+from cm.networks.adm.norm import wants_plain
+from cm.networks.cpu_attention import BlockedAttention
+
+# Up to here, in half precision, matrix products beat the CPU's fused kernel.
+_CPU_MATMUL_POSITIONS = 256
+
+
+def split_heads(qkv: Tensor, heads: int, part_major: bool) -> tuple[Tensor, ...]:
+    """[B, P, 3C] to q, k and v of [B, heads, P, d]: views with stride 1 in the last dimension."""
+    if part_major:
+        return qkv.unflatten(2, (3, heads, -1)).permute(2, 0, 3, 1, 4).unbind()
+    return qkv.unflatten(2, (heads, 3, -1)).permute(3, 0, 2, 1, 4).unbind()
+
+
+def attend(qkv: Tensor, heads: int, part_major: bool, kernel: str) -> Tensor:
+    """[B, P, 3C] to [B, P, C], with a `kernel` from `choose_kernel`."""
+    q, k, v = split_heads(qkv, heads, part_major)
+    short = kernel == "cpu" and q.shape[2] <= _CPU_MATMUL_POSITIONS
+    plain = wants_plain() or torch.compiler.is_compiling()
+    if short and not plain and q.requires_grad and not q.is_meta:
+        out = BlockedAttention.apply(q, k, v)
+    elif kernel == "standard" or wants_plain() or (short and not q.is_meta):
+        out = ((q * q.shape[3] ** -0.5) @ k.mT).softmax(-1) @ v
+    elif q.is_meta:  # memory planning: a kernel that keeps no attention matrix, like the GPU's
+        out = torch.ops.aten._scaled_dot_product_flash_attention(q, k, v)[0]
+    elif kernel == "flash":
+        with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+            out = F.scaled_dot_product_attention(q, k, v)
+    else:
+        out = F.scaled_dot_product_attention(q, k, v)
+    return out.transpose(1, 2).flatten(2)
+
+
+def choose_kernel(wanted: str, device: torch.device, dtype: torch.dtype, head_size: int) -> str:
+    """Resolve --attention to flash, standard, cpu (by length) or fused (torch's choice)."""
+    if wanted == "standard":
+        return wanted
+    if device.type != "cuda":
+        if wanted == "flash":
+            return wanted  # torch has a flash kernel for CPUs too
+        if device.type == "cpu" and dtype == torch.float32:
+            return "fused"  # torch chooses that flash kernel
+        log.notice(
+            f"attention uses matrix products up to {_CPU_MATMUL_POSITIONS} positions, "
+            "because in half precision without a GPU they are faster than the flash kernel."
+        )
+        return "cpu" if device.type == "cpu" else "fused"
+    obstacle = flash_obstacle(device, dtype, head_size)
+    if obstacle and wanted == "flash":
+        raise UserError(f"--attention flash cannot run: {obstacle}. Use --attention auto.")
+    if obstacle:
+        log.notice(f"attention falls back from the flash kernel: {obstacle}.")
+    return "fused" if obstacle else "flash"
+
+
+@cache
+def flash_obstacle(device: torch.device, dtype: torch.dtype, head_size: int) -> str:
+    """Why this GPU cannot train with the flash kernel; empty if it can."""
+    if dtype not in (torch.float16, torch.bfloat16):
+        return "it needs --precision bf16 or fp16"
+    if torch.cuda.get_device_capability(device) < (8, 0):
+        return f"it needs an Ampere or newer GPU, not a {torch.cuda.get_device_name(device)}"
+    q = torch.empty(1, 1, 8, head_size, device=device, dtype=dtype, requires_grad=True)
+    with torch.enable_grad():
+        params = torch.backends.cuda.SDPAParams(q, q, q, None, 0.0, False, False)
+        if not torch.backends.cuda.can_use_flash_attention(params):
+            return f"this GPU and torch build have none for heads of size {head_size}"
+    return ""

@@ -1,0 +1,110 @@
+"""The flags of training that belong to no method, network or data set."""
+
+from dataclasses import dataclass
+
+from cm.data.options import Data
+from cm.diffusion.options import Guidance, Spec
+from cm.flags import flag
+from cm.methods.options import Method
+from cm.metrics.options import Features
+from cm.networks.options import POOLS, Runtime
+from cm.planning.presets import PRESETS
+
+
+@dataclass(frozen=True)
+class Run:
+    """Run"""
+
+    out_dir: str = flag(
+        "",
+        "the run's folder; one with checkpoints resumes; default: OPENAI_LOGDIR, or new in ./runs",
+    )
+    preset: str = flag("", "a named set of flags", choices=("", *PRESETS))
+    seed: int = flag(0, "fixes the weights' start, the data order and all noise")
+    total_training_steps: int = flag(
+        0, "updates in all, every stage included; 0: until stopped", low=0
+    )
+    global_batch_size: int = flag(64, "images in one update, over all ranks", low=1)
+    batch_size: int = flag(-1, "images on each rank, in place of --global_batch_size", low=-1)
+    microbatch: str = flag(
+        "-1", "images in one pass; -1: the rank's share; auto: the most that fit"
+    )
+    init_from: str = flag("", "fine-tune this model, with a fresh optimiser and step count")
+    resume_checkpoint: str = flag(
+        "", "continue from a run folder, or from any file of a checkpoint"
+    )
+    predict_xstart: bool | None = flag(None, "the same as --prediction x0")
+    dry_run: bool = flag(False, "print parameters, FLOPs and peak memory, and train nothing")
+    dry_run_ranks: int | None = flag(None, "plan the dry run for this many ranks", low=1, high=1024)
+
+
+@dataclass(frozen=True)
+class Optimization:
+    """Optimiser and memory"""
+
+    optimizer: str = flag(
+        "adamw", "muon orthogonalises the inner layers' updates", choices=("muon", "adamw", "radam")
+    )
+    lr: float = flag(1e-4, "learning rate", positive=True)
+    adam_beta2: float = flag(0.999, "decay of Adam's second moment", low=0, high=0.999999)
+    weight_decay: float = flag(0.0, "decoupled, except with radam", low=0)
+    lr_warmup_steps: int = flag(0, "the rate rises over each stage's first steps", low=0)
+    lr_decay: float = flag(0.0, "last share of each stage over which it falls to 0", low=0, high=1)
+    lr_anneal_steps: int = flag(0, "it falls to 0 over this many steps, which end the run", low=0)
+    ema_rate: tuple[str, ...] = flag(
+        ("power0.05", "power0.1"), "averages to keep: a rate such as 0.9999, or powerWIDTH"
+    )
+    fp16_scale_growth: float = flag(1e-3, "fp16: rise of log2(loss scale) with each update", low=0)
+    max_nonfinite_steps: int = flag(25, "stop after this many skipped updates in a row", low=1)
+    low_memory: bool = flag(
+        False, "averages on the host, frozen networks in half precision, and --use_checkpoint"
+    )
+    shard_state: bool = flag(False, "split optimiser state and averages over the ranks")
+
+
+@dataclass(frozen=True)
+class Reporting:
+    """Logs, checkpoints and evaluation"""
+
+    log_interval: int = flag(10, "steps between rows of progress.csv", low=1)
+    save_interval: int = flag(-1, "steps between checkpoints; -1: only when a stage ends", low=-1)
+    save_minutes: float = flag(30.0, "also save when this long has passed; 0: never", low=0)
+    keep_checkpoints: int = flag(0, "keep only the newest few; 0: all", low=0)
+    preview_interval: int = flag(-1, "steps between preview grids; -1: none", low=-1)
+    tensorboard: bool = flag(False, "also log to tb/ in the run's folder")
+    eval_interval: int = flag(-1, "steps between evaluations, which keep best.pt; -1: none", low=-1)
+    eval_samples: int = flag(2000, "samples in each evaluation", low=2)
+    eval_reference: str = flag("", "real images or statistics to compare with; default: the data")
+
+
+@dataclass(frozen=True)
+class Classifying:
+    """Classifier"""
+
+    classifier_pool: str = flag("attention", "the head", choices=POOLS)
+    val_data_dir: str = flag("", "images for one validation batch every --eval_interval steps")
+    noised: bool = flag(True, "train on noised images, as guidance needs")
+    anneal_lr: bool = flag(False, "let the learning rate fall to 0 over the run")
+
+
+@dataclass(frozen=True)
+class Upscaling:
+    """Super-resolution"""
+
+    small_size: int = flag(64, "height of the input", low=1)
+
+
+@dataclass(frozen=True)
+class SubjectTuning:
+    """Subject"""
+
+    token: str = flag("", "the name by which sampling will ask for the subject")
+    class_word: str = flag("", "the class that the subject belongs to")
+    reg_data_root: str = flag("", "pictures of that class; default: the model draws its own")
+    num_class_images: int = flag(200, "how many it draws", low=1)
+    prior_loss_weight: float = flag(
+        1.0, "weight of their loss; 0 trains on the subject alone", low=0
+    )
+
+
+GROUPS = (Run, Data, Method, Spec, Guidance, Optimization, Reporting, Features, Runtime)

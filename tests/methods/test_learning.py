@@ -1,0 +1,106 @@
+"""Each method must learn the consistency function of Gaussian data, which is known exactly."""
+
+import math
+
+import pytest
+import torch
+
+from cm.data.dataset import Batch
+from cm.diffusion import plans
+from cm.diffusion.guidance import Guided
+from cm.diffusion.model import Model
+from cm.diffusion.options import Guidance, Solver, Spec
+from cm.diffusion.samplers import solve
+from cm.flags import Size
+from cm.methods import methods
+from cm.methods.options import Method
+from cm.rng import Rng
+from tests.support import gaussian_model
+from tests.vectors import options
+
+STD, STEPS, BATCH = 0.3, 1500, 64
+
+
+class Gain(torch.nn.Module):
+    """x times a smooth function of the noise level: the family that holds the answer."""
+
+    def __init__(self, spec):
+        super().__init__()
+        self.weights = torch.nn.Parameter(torch.zeros(4))
+
+    def forward(self, x, t, y):
+        u = (2 * (4 * t).exp()).atan() * 4 / math.pi - 1
+        legendre = torch.stack([u**0, u, 1.5 * u**2 - 0.5, 2.5 * u**3 - 1.5 * u], 1)
+        return x * (legendre @ self.weights)[:, None, None, None]
+
+
+def learn(flags, teacher, guidance=None, helpers=None):
+    mode = flags["training_mode"]
+    method = options(Method, methods.DEFAULTS[mode] | flags)
+    method = options(Method, methods.DEFAULTS[mode] | methods.lengths(method, STEPS) | flags)
+    model = Model(Spec(image_size=Size(4, 4), channels=1, network="custom"), Gain)
+    helpers, seen = {"teacher": teacher, **(helpers or {})}, 0
+    for stage in methods.stages(method, guidance or Guidance(), STEPS):
+        objective = stage.make(model, helpers)
+        optimizer = torch.optim.Adam(
+            [p for p in objective.parameters() if p.requires_grad], betas=(0.9, 0.99)
+        )
+        for step in range(stage.steps):
+            rng, seen = Rng(0, range(seen, seen + BATCH)), seen + BATCH
+            optimizer.zero_grad()
+            objective(Batch(STD * rng.normal("data", (1, 4, 4))), rng, step)[
+                "loss"
+            ].mean().backward()
+            optimizer.param_groups[0]["lr"] = 0.02 * (1 - step / stage.steps)
+            optimizer.step()
+            objective.after_step(step, {})
+        helpers = {
+            role: helpers[role] for role in helpers if role in stage.inherits or mode != "progdist"
+        }
+    return model
+
+
+def gain(model, sigma):
+    return float(model(torch.ones(1, 1, 4, 4), torch.tensor([sigma])).x0.detach().mean())
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        {"training_mode": "ect", "ect_end_ratio": 128},
+        {"training_mode": "ect", "distill": True},
+        {"training_mode": "cmt", "ect_end_ratio": 128},
+        {"training_mode": "ict"},
+        {"training_mode": "scm"},
+        {"training_mode": "scm", "distill": True},
+        {"training_mode": "consistency_distillation", "start_scales": 30},
+        {"training_mode": "consistency_training", "start_ema": 0.01},  # a slow target needs longer
+    ],
+    ids=lambda flags: "-".join(map(str, flags.values())),
+)
+def test_consistency_methods_learn_the_true_function(flags):
+    model = learn(flags, gaussian_model(STD))
+    for sigma in (0.3, 1.0, 5.0, 80.0):
+        assert gain(model, sigma) == pytest.approx(STD / math.hypot(STD, sigma), rel=0.15), sigma
+
+
+def test_edm_learns_the_denoiser():
+    model = learn({"training_mode": "edm"}, None)
+    for sigma in (0.1, 0.3, 1.0):
+        assert gain(model, sigma) == pytest.approx(STD**2 / (STD**2 + sigma**2), rel=0.05)
+
+
+def test_progressive_distillation_learns_the_teachers_many_steps():
+    teacher = gaussian_model(STD)
+    model = learn({"training_mode": "progdist", "start_scales": 8}, teacher)
+    plan = plans.plan(teacher.spec, Solver("progdist", 16))
+    end = solve(Guided(teacher).bind(None, None, False), plan, lambda _: torch.ones(1, 1, 4, 4))
+    assert model.spec.scales == 1
+    assert 80 * gain(model, 80.0) == pytest.approx(float(end.mean()), rel=0.15)
+
+
+def test_a_guided_teacher_is_what_the_student_learns():
+    """Guidance away from a wider Gaussian ends at the deviation std^w / wide^(w - 1)."""
+    flags = {"training_mode": "consistency_distillation", "start_scales": 30}
+    model = learn(flags, gaussian_model(STD), Guidance(2.0), {"guide": gaussian_model(0.45)})
+    assert 80 * gain(model, 80.0) == pytest.approx(STD**2 / 0.45, rel=0.15)
