@@ -20,15 +20,15 @@ import torch
 
 from cm import dist_util, log
 from cm.commands import train
-from cm.data.loader import Loader
-from cm.flags import Flags, spell
+from cm.flags import spell
 from cm.networks.runtime import tune_process
+from cm.planning.facts import TrainCommand
 from cm.planning.options import GROUPS
+from cm.planning.settings import Settings
 from cm.training import build, logs
-from cm.training.job import TrainCommand
 from cm.training.learner import Learner
 from cm.training.monitors import Monitors
-from cm.training.resolve import resolve
+from cm.training.run import prepare
 from cm.training.trainer import Trainer
 
 _SHARED = {"resblock_updown": True, "patch_size": 1, "microbatch": -1}
@@ -66,16 +66,15 @@ def live_trainer(**values: Any) -> Iterator[tuple[Callable[[], object], Learner,
     with TemporaryDirectory() as folder, log.copied_to(lambda _: None, stdout=False):
         fixed = {"training_mode": "edm", "total_training_steps": 10**6, "save_interval": -1}
         fixed |= {"data_dir": noise_images(Path(folder, "data.npy"), 64, values["image_size"])}
-        flags = Flags(GROUPS, {**fixed, "preview_interval": -1, **values})
-        job, device = (
-            resolve(flags, TrainCommand("image_train", train.images), folder, None),
-            dist_util.dev(),
-        )
-        tune_process(job.runtime, device)
+        typed = Settings.typed(GROUPS, {**fixed, "preview_interval": -1, **values})
+        command, device = TrainCommand("image_train"), dist_util.dev()
+        plan, materials, start = prepare(typed, command, train.pictures, None, None)
+        tune_process(plan.runtime, device)
         with logs.opened(folder, ["log", "csv"], 0, []) as run_log:
-            trainer = Trainer(job, run_log, Monitors(job))
-            learner = trainer.learner(job.stages[0], 0, build.first_model(job, device), {})
-            with contextlib.closing(Loader(job.dataset, 0, device)) as loader:
+            trainer = Trainer(plan, materials, start, run_log, Monitors(plan, materials))
+            model = build.first_model(plan, materials, start, device)
+            learner = trainer.learner(plan.stages[0], 0, model, {})
+            with contextlib.closing(trainer.loader()) as loader:
                 yield lambda: trainer.advance(learner, 0, loader), learner, trainer
 
 

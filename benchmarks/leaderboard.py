@@ -18,7 +18,8 @@ import numpy as np
 from cm import config
 from cm.checkpoints import run_folder
 from cm.generation.outputs import write_grid
-from cm.methods.methods import STARTS_FROM_DIFFUSION
+from cm.methods import table
+from cm.methods.options import Pretraining
 
 METHODS: dict[str, dict[str, Any]] = {
     "ect": {"training_mode": "ect"},
@@ -55,7 +56,7 @@ class Board:
     def train(self, name: str) -> None:
         flags, allowed = self.base | METHODS[name], self.teaching + self.tuning
         if name != "ect":
-            if flags["training_mode"] in STARTS_FROM_DIFFUSION:
+            if Pretraining in table.METHODS[flags["training_mode"]].groups:
                 flags, allowed = self._taught() | flags, self.tuning
             trial = sum(flops for _, flops in stages(flags | {"total_training_steps": 1000}))
             flags["total_training_steps"] = int(1000 * allowed / trial)

@@ -34,8 +34,8 @@ _STEPS = """
 import json, sys, torch, cm
 from cm.networks import runtime
 from cm.training.trainer import Trainer
-from cm.training import staging
-staging._check_teacher = lambda *_: None  # a copy of the student stands in, at the same size
+from cm.planning import model_plan
+model_plan._check_teacher = lambda *_: None  # a copy of the student stands in, at the same size
 runtime._keep_freed_memory = lambda: None
 advance = Trainer.advance
 Trainer.advance = lambda trainer, *rest: advance(trainer, *rest) and trainer.step < 2

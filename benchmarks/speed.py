@@ -24,6 +24,7 @@ from cm.checkpoints import loading
 from cm.checkpoints.formats.diffusers_export import config_for
 from cm.checkpoints.weights import Weights
 from cm.diffusion import samplers
+from cm.diffusion.condition import Condition
 from cm.diffusion.guidance import Guided
 from cm.diffusion.model import Model
 from cm.diffusion.options import Spec
@@ -172,7 +173,7 @@ def main() -> None:
             )
         frozen = loading.for_inference(Weights(spec, copy.copy(model.net.state_dict())), options)
 
-    denoise = partial(Guided(frozen).bind(None, None, clip=True), start=2.0)
+    denoise = partial(Guided(frozen).bind(Condition(), clip=True), start=2.0)
     ours_once = torch.no_grad()(partial(samplers.euler, denoise, x, 2.0, 1.0, lambda: x))
     mode = ("reduce-overhead" if device.type == "cuda" else "default") * args.compile
     setup, theirs = fastest(their_sampling, spec, x, dtype, mode)

@@ -2,31 +2,33 @@
 
 import os
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from cm import dist_util, storage
+from cm import dist_util, log, storage
 from cm.checkpoints import loading
 from cm.checkpoints.options import ClassifierSource, Source
+from cm.commands import models
 from cm.commands import train as training
-from cm.data.adapter import Adapter
-from cm.data.options import Data
 from cm.diffusion import editing
 from cm.diffusion.model import Model, NetworkFactory
 from cm.diffusion.options import Edit, Guidance, Solver, Spec
 from cm.errors import UserError
-from cm.flags import Flags, spell
-from cm.generation import outputs, setup
-from cm.generation.draw import draw, labels_for
+from cm.flags import spell
+from cm.generation import outputs
+from cm.generation.draw import draw, labelled, labels_for
 from cm.generation.over_ranks import default_batch, map_over_ranks
-from cm.methods.base import Objective
+from cm.methods.base import Objective, OwnObjective
 from cm.networks.options import Runtime
+from cm.planning import sample_plan
+from cm.planning.facts import TrainCommand
 from cm.planning.options import GROUPS
-from cm.rng import upload
+from cm.planning.settings import Settings
+from cm.planning.usage import Usage
 from cm.training import run
-from cm.training.job import Context, TrainCommand
 
 Label = str | int | Sequence[str | int] | None
 
@@ -38,8 +40,10 @@ def load(
 
     Without a path, the newest run in ./runs. `network` is the class that `train` was given.
     """
-    parsed = _flags((Source, Spec, Runtime), {"model_path": path, **flags})
-    return loading.for_inference(loading.load_named(parsed), parsed.build(Runtime), network)
+    settings = _settings((Source, Spec, Runtime), {"model_path": path, **flags})
+    found = models.named(settings)
+    models.report(settings, found.spec, Usage())
+    return loading.for_inference(found, settings.build(Runtime), network)
 
 
 @dist_util.noting_failure()
@@ -53,17 +57,17 @@ def sample(
     **flags: Any,
 ) -> Tensor:
     """[count, C, H, W] in [-1, 1], on the CPU. `label`: class names or indices, used in turn."""
-    parsed, spec = _flags((Solver, Guidance, ClassifierSource), flags), model.spec
-    setup.check_generator(spec, "This")
+    settings, spec = _settings((Solver, Guidance, ClassifierSource), flags), model.spec
+    models.check_generator(spec, "This")
     if count < 1 or (batch_size or 1) < 1:
         raise UserError("count and batch_size must be at least 1.")
-    plan, guided = setup.plan_for(parsed, spec), setup.guided(parsed, model, Runtime())
+    plan = sample_plan.sampling(settings, spec)
+    guided = models.guided(settings, plan, model, Runtime())
+    plan.usage.report(settings)
     labels = labels_for((guided.classifier or model).spec, _names(label), seed, range(count))
 
     def work(ids: range) -> Tensor:
-        return draw(
-            guided, plan, seed, ids, None if labels is None else labels[ids.start : ids.stop]
-        ).cpu()
+        return draw(guided, plan.solver, seed, ids, labelled(labels).in_turn(ids)).cpu()
 
     parts = list(map_over_ranks(count, batch_size or default_batch(spec, model.device), work))
     return dist_util.from_rank0(lambda: torch.cat(parts))
@@ -82,7 +86,11 @@ def edit(
 
     `mask` is true where inpainting repaints. Interpolation runs between consecutive images.
     """
-    options, spec = Flags((Edit,), {"task": task, **flags}).build(Edit), model.spec
+    settings, spec = Settings.typed((Edit,), {"task": task, **flags}), model.spec
+    options, usage = sample_plan.edit(settings, spec)
+    usage.report(settings)
+    if mask is not None and "mask" in usage.idle:
+        log.notice(f"mask has no effect {usage.idle['mask']}.")
     if images.shape[1:] != spec.shape or not images.is_floating_point() or images.abs().max() > 8:
         raise UserError(
             f"Give float images in [-1, 1] of shape [B, {spell(spec.shape)}], not "
@@ -95,9 +103,9 @@ def edit(
     x = images.float().to(model.device)
     x = torch.stack([x[:-1], x[1:]], 1) if task == "interpolate" else x
     labels = None if label is None else labels_for(spec, _names(label), 0, range(len(x)))
-    y = None if labels is None else upload(labels, model.device)
+    cond = labelled(labels).to(model.device)
     repaint = None if mask is None else mask.bool().to(model.device)
-    return editing.edit(model, x, options, range(len(x)), y, repaint).cpu()
+    return editing.edit(model, x, options, range(len(x)), cond, repaint).cpu()
 
 
 @dist_util.noting_failure()
@@ -113,27 +121,17 @@ def train(
     `data` has a length, and items that are [C, H, W] floats in [-1, 1] or (image, label).
     `network` maps a Spec to a module with `forward(x, t, y)`; `objective` a Model to an Objective.
     """
-    parsed = _flags(GROUPS, flags)
-    if data is not None and parsed["data_dir"]:
+    settings = _settings(GROUPS, flags)
+    if data is not None and settings["data_dir"]:
         raise UserError("Give data or data_dir, not both.")
-
-    def own(context: Context) -> Adapter:
-        dataset = Adapter(data, parsed.build(Data))
-        if parsed.given.get("image_size", size := dataset.traits["image_size"]) != size:
-            raise UserError(
-                f"image_size is {parsed['image_size']}, but the data's is {size}. Drop it."
-            )
-        unused = ["labels", "channels", "num_classes", "random_crop", "skip_unreadable"]
-        parsed.without_effect(unused, "on your own data set")
-        return dataset
-
-    dataset = training.images if data is None else own
-    return run.train(
-        parsed,
-        TrainCommand(
-            "image_train", dataset, objective=objective, network=network, has_demo=data is None
-        ),
+    command = TrainCommand(
+        "image_train",
+        recipe=None if objective is None else partial(OwnObjective, objective),
+        own_network=network is not None,
+        has_demo=data is None,
     )
+    open_data = training.pictures if data is None else partial(training.own_items, data)
+    return run.train(settings, command, open_data, network)
 
 
 def save_grid(images: Tensor, path: str | os.PathLike[str]) -> None:
@@ -143,12 +141,10 @@ def save_grid(images: Tensor, path: str | os.PathLike[str]) -> None:
     )
 
 
-def _flags(groups: Sequence[type], values: dict[str, Any]) -> Flags:
-    flags = Flags(groups, {name: value for name, value in values.items() if value is not None})
-    gpus = flags["gpus"] if "gpus" in flags.known else ()
-    dist_util.setup_dist(gpus)
-    flags.notice_inert()
-    return flags
+def _settings(groups: Sequence[type], values: dict[str, Any]) -> Settings:
+    settings = Settings.typed(groups, {n: v for n, v in values.items() if v is not None})
+    dist_util.setup_dist(settings["gpus"] if "gpus" in settings.known else ())
+    return settings
 
 
 def _names(label: Label) -> list[str]:

@@ -3,6 +3,7 @@
 import dataclasses
 import difflib
 import math
+import numbers
 import re
 import types
 import typing
@@ -11,7 +12,6 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple, TypeVar
 
-from cm import log
 from cm.errors import UserError
 
 T = TypeVar("T")
@@ -32,7 +32,11 @@ class Size(NamedTuple):
 
 @dataclass(frozen=True)
 class Flag:
-    """One flag. `only` lists the methods or samplers that read it; empty means all."""
+    """One flag.
+
+    `only` lists the samplers, tasks or the like that read it; empty means all. An `inert` one
+    exists so that another program's lines run. `since` is the first format version that has it.
+    """
 
     name: str
     kind: Any
@@ -45,6 +49,7 @@ class Flag:
     high: float = math.inf
     positive: bool = False
     inert: bool = False
+    since: int = 1
 
     def parse(self, value: Any) -> Any:
         """Convert and check a value from the command line, a config file or Python."""
@@ -121,6 +126,8 @@ def values_of(options: Any) -> dict[str, Any]:
 
 def spell(value: Any) -> str:
     """A value as it is typed on the command line."""
+    if hasattr(value, "tolist") and not isinstance(value, numbers.Number):  # an array or a tensor
+        return spell(value.tolist())
     if isinstance(value, list | tuple) and not isinstance(value, Size):
         return ",".join(map(spell, value))
     return str(value).removesuffix(".0") if isinstance(value, float) else str(value)
@@ -137,65 +144,14 @@ def did_you_mean(word: str, known: Iterable[str], prefix: str = "") -> str:
     return f" Did you mean {prefix}{near[0]}?" if near else ""
 
 
-class Flags:
-    """What the user gave, above what checkpoints, presets and heuristics suggest."""
+@dataclass(frozen=True)
+class Options:
+    """Frozen groups of flags, looked up by their class."""
 
-    def __init__(self, groups: Iterable[type], given: Mapping[str, Any]) -> None:
-        self.known = flags_of(*groups)
-        aliases = {alias: item.name for item in self.known.values() for alias in item.aliases}
-        self.given: dict[str, Any] = {}
-        self.idle: set[str] = set()  # found to have no effect, whether given or not
-        self._suggested: dict[str, Any] = {}
-        for typed, value in given.items():
-            name = aliases.get(typed, typed)
-            if name not in self.known:
-                hint = did_you_mean(name, [*self.known, *aliases], "--")
-                raise UserError(f"There is no flag --{name} here.{hint} See --help.")
-            self.given[name] = self.known[name].parse(value)
+    groups: tuple[Any, ...]
 
-    def suggest(self, values: Mapping[str, Any]) -> dict[str, Any]:
-        """Fill in flags that are still open, and return those. The first suggestion wins."""
-        taken = {
-            name: self.known[name].parse(value)
-            for name, value in values.items()
-            if name in self.known and name not in self
-        }
-        self._suggested.update(taken)
-        return taken
+    def __contains__(self, group: type) -> bool:
+        return any(type(options) is group for options in self.groups)
 
-    def __contains__(self, name: str) -> bool:
-        return name in self.given or name in self._suggested
-
-    def __getitem__(self, name: str) -> Any:
-        return self.given.get(name, self._suggested.get(name, self.known[name].default))
-
-    def get(self, name: str, otherwise: Any) -> Any:
-        """The given or suggested value, without falling back on the field's default."""
-        return self[name] if name in self else otherwise  # noqa: SIM401
-
-    def of(self, group: type) -> dict[str, Any]:
-        """The given and suggested values that belong to `group`."""
-        return {name: self[name] for name in flags_of(group) if name in self}
-
-    def build(self, group: type[T]) -> T:
-        """An instance of `group` with the current values."""
-        return group(**self.of(group))
-
-    def without_effect(self, names: Iterable[str], reason: str) -> None:
-        """Draw one notice for each of `names` that the user gave."""
-        for name in names:
-            self.idle.add(name)
-            if name in self.given:
-                log.notice(f"--{name} has no effect {reason}.")
-
-    def notice_unread(self, group: type, active: Iterable[str], reason: str) -> None:
-        """Notice the flags of `group` that none of the `active` readers uses."""
-        readers = set(active)
-        unread = [n for n, f in flags_of(group).items() if f.only and readers.isdisjoint(f.only)]
-        self.without_effect(unread, reason)
-
-    def notice_inert(self) -> None:
-        """Notice the flags that exist only so that other programs' command lines run."""
-        for name, item in self.known.items():
-            if item.inert:
-                self.without_effect([name], f"({item.help})")
+    def __getitem__(self, group: type[T]) -> T:
+        return {type(options): options for options in self.groups}[group]

@@ -22,9 +22,9 @@ SETTINGS = json.loads(gzip.decompress((FIXTURES / "format1/settings.json.gz").re
 DEFAULTS = json.loads((FIXTURES / "format1/defaults.json").read_text())
 
 
-def resolved(job):
-    stages = [[s.name, s.steps, s.lr_scale, s.anneal_scale, s.passes] for s in job.stages]
-    found = {"flags": job.settings, "spec": json.loads(job.spec.to_json()), "stages": stages}
+def resolved(plan):
+    stages = [[s.name, s.steps, s.lr_scale, s.anneal_scale, s.passes] for s in plan.stages]
+    found = {"flags": dict(plan.config), "spec": json.loads(plan.spec.to_json()), "stages": stages}
     return json.loads(json.dumps(found).replace(f"{Path.cwd()}/", ""))
 
 
@@ -32,12 +32,19 @@ def resolved(job):
 def test_command_lines_resolve_as_they_did(device, monkeypatch):
     released.unpack()
     plans = []
-    monkeypatch.setattr(memory, "dry_run", plans.append)
+    monkeypatch.setattr(memory, "dry_run", lambda plan, network: plans.append(plan))
     monkeypatch.setattr(dist_util.job, "device", torch.device(device))
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
     for line in released.LINES:
         cli(*line.split(), dry_run=True).ok()
-        assert resolved(plans.pop()) == SETTINGS[f"{device}: {line}"], line
+        now, then = resolved(plans.pop()), SETTINGS[f"{device}: {line}"]
+        assert now["flags"].items() <= then["flags"].items(), line
+        assert (now["spec"], now["stages"]) == (then["spec"], then["stages"]), line
+        # The release also stored flags that had no effect. Those alone may be missing.
+        missing = {name: v for name, v in then["flags"].items() if name not in now["flags"]}
+        heads = {"num_head_channels": then["spec"]["num_head_channels"]}
+        out = cli(*line.split(), dry_run=True, **missing, **heads).ok().out
+        assert [name for name in missing if f"--{name} has no effect" not in out] == [], line
 
 
 def distance(a, b):

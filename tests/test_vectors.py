@@ -1,7 +1,5 @@
 """cm against numbers that OpenAI's programs computed."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 import torch
@@ -11,18 +9,20 @@ from cm.data import decode
 from cm.data.dataset import Batch
 from cm.data.images import shrink
 from cm.diffusion import editing, plans, schedules
+from cm.diffusion.condition import Condition
 from cm.diffusion.guidance import Guided
 from cm.diffusion.likelihood import Chain, bits_per_dimension
-from cm.diffusion.options import Guidance, Solver, Spec
+from cm.diffusion.options import Solver, Spec
 from cm.diffusion.samplers import solve
 from cm.flags import Size
 from cm.generation.outputs import to_bytes
-from cm.methods import curricula, methods
-from cm.methods.options import Method
-from cm.networks.adm.blocks import time_features
+from cm.methods import cd
+from cm.methods.options import Grid
+from cm.methods.table import Target
+from cm.networks.layers import time_features
 from cm.networks.options import Runtime
 from cm.networks.runtime import tune_process
-from tests.vectors import ARRAYS, CASES, model_for, options, recipe
+from tests.vectors import ARRAYS, CASES, model_for, options, recipe, recipe_for
 
 
 class Given:
@@ -64,7 +64,7 @@ def loss(case, device, x0, noise, y, sigma=None, index=None, t=None):
         "teacher": model_of(case, device, "teacher/", training_mode="edm"),
         "target": model_of(case, device, "target/"),
     }
-    (stage,) = methods.stages(options(Method, flags), Guidance(), 10)
+    (stage,) = recipe_for(flags).stages(10)
     rng = Given(noise=noise, index=index if t is None else t)
     if sigma is not None:
         rng.draws["sigma"] = (sigma.log() + 1.2) / 1.2
@@ -74,12 +74,14 @@ def loss(case, device, x0, noise, y, sigma=None, index=None, t=None):
 
 
 def ema_scales(case, device, step):
-    method = options(Method, case["flags"])
+    grid, target = options(Grid, case["flags"]), options(Target, case["flags"])
     total = case["flags"].get("total_training_steps", 600000)
-    if method.scale_mode != "progdist":
-        pairs = [curricula.target_rate_and_scales(method, k, total) for k in step.tolist()]
+    if grid.scale_mode != "progdist":
+        pairs = [cd.target_rate_and_scales(grid, target, k, total) for k in step.tolist()]
         return dict(zip(("ema", "scales"), zip(*pairs, strict=True), strict=True))
-    stages = methods.stages(replace(method, training_mode="progdist"), Guidance(), total)
+    stages = recipe_for(
+        {"distill_steps_per_iter": 50000} | case["flags"] | {"training_mode": "progdist"}
+    ).stages(total)
     ends = np.cumsum([stage.steps for stage in stages])
     names = [stages[i].name for i in np.searchsorted(ends, step.tolist(), side="right")]
     # A rate of 1 is a target that never moves, and cm's progdist has none at all.
@@ -96,21 +98,25 @@ def sampled(case, device, noise, y=None, low_res=None):
         judge = model_for("gd_classifier", flags).to(device)
         guided = Guided(model, classifier=judge, classifier_scale=flags["classifier_scale"])
     with torch.no_grad():
-        out = solve(guided.bind(y, low_res, plan.solver.clip_denoised), plan, noise.__getitem__)
+        out = solve(
+            guided.bind(Condition(y, low_res), plan.solver.clip_denoised), plan, noise.__getitem__
+        )
     return {"out": out if model.spec.discrete else out.clamp(-1, 1)}
 
 
 def edited(case, device, image, noise):
     model = model_of(case, device)
     project = editing.grey_part if case["kind"] == "edit_colorization" else editing.coarse_part(8)
-    denoiser = editing.constrained(Guided(model).bind(None, None, True), project, image)
+    denoiser = editing.constrained(
+        Guided(model).bind(Condition(), True), project, image, model.codec
+    )
     plan = plans.plan(model.spec, options(Solver, case["flags"]))
     return {"out": solve(denoiser, plan, noise.__getitem__), "degraded": project(image)}
 
 
 def bpd(case, device, x0, noise, y):
     model, flags = model_of(case, device), case["flags"]
-    denoiser = Guided(model).bind(y, None, flags.get("clip_denoised", True))
+    denoiser = Guided(model).bind(Condition(y), flags.get("clip_denoised", True))
     chain = Chain(model.spec, flags["timestep_respacing"]).to(device)
     return bits_per_dimension(denoiser, chain, x0, noise.__getitem__)
 

@@ -11,7 +11,9 @@ from cm.checkpoints import stated_flags
 from cm.checkpoints.options import CLASSIFIER_NAMES
 from cm.diffusion.model import Model
 from cm.diffusion.options import Spec
-from cm.flags import Flags, flags_of
+from cm.flags import flags_of
+from cm.methods.table import METHODS
+from cm.planning.settings import Settings
 from tests.support import FIXTURES
 
 _FILE = json.loads((FIXTURES / "openai/vectors.json").read_text())
@@ -35,7 +37,18 @@ def recipe(key, shape, prefix=""):
 
 def options(group, flags):
     known = {name: value for name, value in flags.items() if name in flags_of(group)}
-    return Flags([group], known).build(group)
+    return Settings.typed([group], known).build(group)
+
+
+def recipe_for(flags, steps=None):
+    """The method that the flags name; with `steps`, under its own defaults for that length."""
+    method = METHODS[flags["training_mode"]]
+    settings = Settings.typed(method.groups, {}).then("test", flags)
+    if steps is not None:
+        settings = settings.then("method", method.defaults)
+        derived = method.load()(settings.options(method.groups)).derived(steps, False, flags)
+        settings = settings.then("derived", derived)
+    return method.load()(settings.options(method.groups))
 
 
 def spec_for(family, flags):
@@ -56,7 +69,7 @@ def spec_for(family, flags):
         fixed |= {
             "time_scale": 250,
             "boundary": "consistency" in mode,
-            "kind": stated_flags.kind_of(mode),
+            "kind": METHODS[mode].kind,
         }
     else:
         fixed |= {"discrete": True, "qkv_rank": 3}

@@ -1,42 +1,13 @@
 """Starts a model from another's weights where the classes, channels or size differ."""
 
-import json
 from collections.abc import Mapping
-from dataclasses import replace
 
 import torch
 
 from cm import log
 from cm.checkpoints.weights import Weights
 from cm.diffusion.model import Model
-from cm.diffusion.options import Spec
-from cm.errors import UserError
-from cm.networks.options import check_size
-
-_LABEL_TABLES = ("label_emb.weight", "unet.class_embedding.weight")
-
-
-def refitted(old: Spec, new: Spec) -> Spec:
-    """`new`, with the settings that depend on its size and channels brought along."""
-    if old.network == "diffusers":
-        if new.label_dropout:
-            raise UserError("A diffusers network has no empty label. Drop --label_dropout.")
-        config = json.loads(old.network_config)
-        check_size(new.image_size, 2 ** (len(config["block_out_channels"]) - 1))
-        height, width = new.image_size
-        config |= {
-            "sample_size": height if height == width else (height, width),
-            "in_channels": new.channels + new.cond_channels,
-            "out_channels": new.channels * (1 + new.learn_sigma),
-            "num_class_embeds": new.num_classes or None,
-            "dropout": new.dropout,
-        }
-        return replace(new, network_config=json.dumps(config))
-    if old.network != "adm":
-        return new
-    old = old.explicit()
-    scaled = (r * new.image_size.height // old.image_size.height for r in old.attention_resolutions)
-    return replace(new, channel_mult=old.channel_mult, attention_resolutions=tuple(scaled))
+from cm.networks.table import driver_of
 
 
 @torch.no_grad()
@@ -47,7 +18,7 @@ def transplant(base: Weights, model: Model, relatives: Mapping[str, str]) -> Non
     for name, tensor in tensors.items():
         old = base.tensors.get(name)
         unnamed = not base.spec.class_names and base.spec.num_classes == model.spec.num_classes
-        if name in _LABEL_TABLES and not (unnamed and not relatives):
+        if name == driver_of(model.spec.network).label_table and not (unnamed and not relatives):
             rows = {label: row for row, label in enumerate(base.spec.labels)}
             # The average class, or none, is a start that the rest of the network knows.
             tensor.copy_(torch.zeros(()) if old is None else old.mean(0))

@@ -15,7 +15,6 @@ from cm.checkpoints.stated_flags import Stated
 from cm.checkpoints.weights import Weights
 from cm.diffusion.model import Model, NetworkFactory
 from cm.errors import UserError
-from cm.flags import Flags
 from cm.networks import runtime as network_runtime
 from cm.networks.options import Runtime
 
@@ -34,24 +33,9 @@ _FOREIGN = {
 }
 
 
-def load(path: str, hints: Stated, *, fallback: Stated | None = None, preset: str = "") -> Weights:
-    """All ranks must call. `hints` must be true; `fallback` only completes a bare state dict."""
-    return dist_util.from_rank0(lambda: _read(path, hints, fallback or {}, preset))
-
-
-def load_named(
-    flags: Flags, commands: tuple[str, ...] = GENERATORS, fallback: Stated | None = None
-) -> Weights:
-    """The model of --model_path, or else of the newest run of one of `commands`."""
-    path = flags["model_path"] or dist_util.from_rank0(lambda: run_folder.newest_run(commands))
-    found = load(path, stated_flags.parsed(flags.given), fallback=fallback, preset=flags["preset"])
-    flags.notice_unread(
-        type(found.spec), ["discrete" if found.spec.discrete else "continuous"], "on this model"
-    )
-    flags.without_effect(["dropout", "label_dropout"], "outside training")
-    if found.spec.qkv_rank == 4:
-        flags.without_effect(["use_new_attention_order"], "on this model")
-    return found
+def load(path: str, stated: Stated, *, fallback: Stated | None = None, preset: str = "") -> Weights:
+    """All ranks must call. `stated` must be true; `fallback` only completes a bare state dict."""
+    return dist_util.from_rank0(lambda: _read(path, stated, fallback or {}, preset))
 
 
 def for_inference(found: Weights, runtime: Runtime, network: NetworkFactory | None = None) -> Model:
@@ -60,25 +44,25 @@ def for_inference(found: Weights, runtime: Runtime, network: NetworkFactory | No
     network_runtime.tune_process(runtime, device)
     model = found.model(device, network).eval().requires_grad_(False)
     model.configure(runtime, device)
-    network_runtime.store_in_compute_type(model.net)
+    model.store_in_compute_type()
     if runtime.compile:  # a classifier's backward pass would meet memory that a graph has reused
-        network_runtime.compile_network(model.net, device, cuda_graphs=not found.spec.pool)
+        model.compile_network(cuda_graphs=not found.spec.pool)
     return model
 
 
-def _read(typed: str, hints: Stated, fallback: Stated, preset: str) -> Weights:
+def _read(typed: str, stated: Stated, fallback: Stated, preset: str) -> Weights:
     path = storage.absolute(typed)
     found: Weights | None
     if storage.isdir(path) and not diffusers_import.is_model(path):
         found = run_folder.newest(path, _best_of) or read_file(
-            _openai_file(path), hints, fallback, preset
+            _openai_file(path), stated, fallback, preset
         )
     elif storage.isdir(path):
         found = diffusers_import.read(path)
     elif not storage.exists(path) and _is_hub_name(typed):
         found = replace(diffusers_import.read(diffusers_import.download(typed)), path=typed)
     else:
-        found = read_file(path, hints, fallback, preset)
+        found = read_file(path, stated, fallback, preset)
     if preset and not found.bare:
         stated_flags.applied(found.spec, stated_flags.parsed(PUBLISHED[preset]), found.path)
     if (share := found.notes.get("start_share", 0)) > weights.IMMATURE:
@@ -86,7 +70,7 @@ def _read(typed: str, hints: Stated, fallback: Stated, preset: str) -> Weights:
             f"{found.path} is an immature average: {share:.0%} of it is still the starting "
             "weights. Give the run's folder, or its model file."
         )
-    return replace(found, spec=stated_flags.applied(found.spec, hints, found.path))
+    return replace(found, spec=stated_flags.applied(found.spec, stated, found.path))
 
 
 def _best_of(checkpoint: run_folder.Checkpoint) -> Weights:
@@ -119,7 +103,7 @@ def _is_hub_name(text: str) -> bool:
     )
 
 
-def read_file(path: str, hints: Stated, fallback: Stated, preset: str = "") -> Weights:
+def read_file(path: str, stated: Stated, fallback: Stated, preset: str = "") -> Weights:
     """On this rank alone."""
     if path.endswith(".pkl"):
         raise UserError(
@@ -128,7 +112,7 @@ def read_file(path: str, hints: Stated, fallback: Stated, preset: str = "") -> W
         )
     try:
         state = torch_files.read(path)
-        return weights.unpacked(state, path) or bare(state, path, hints, fallback, preset)
+        return weights.unpacked(state, path) or bare(state, path, stated, fallback, preset)
     except UserError:
         if storage.exists(path):  # key names are plain text near the start of every format
             with storage.reading(path) as file:
@@ -139,7 +123,7 @@ def read_file(path: str, hints: Stated, fallback: Stated, preset: str = "") -> W
         raise
 
 
-def bare(state: object, path: str, hints: Stated, fallback: Stated, preset: str = "") -> Weights:
+def bare(state: object, path: str, stated: Stated, fallback: Stated, preset: str = "") -> Weights:
     """OpenAI's state dict, completed by the published file of its name if there is one."""
     if not isinstance(state, dict) or not all(isinstance(v, Tensor) for v in state.values()):
         raise UserError(f"{path} is not a plain state dict. Give a model of {_SUPPORTED}.")
@@ -148,7 +132,7 @@ def bare(state: object, path: str, hints: Stated, fallback: Stated, preset: str 
     published = stated_flags.parsed(PUBLISHED.get(name, {}))
     if published:
         log.say(f"{path}: using the flags of the published {name}")
-    spec = openai.infer(tensors, {**fallback, **hints, **published}, path)
+    spec = openai.infer(tensors, {**fallback, **stated, **published}, path)
     if preset:
         stated_flags.applied(spec, published, path)
     with torch.device("meta"):

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from cm.checkpoints.formats.published import PUBLISHED
 from cm.flags import flag
-from cm.methods.options import MODES
+from cm.methods.table import METHODS
 from cm.networks.options import POOLS
 
 
@@ -16,7 +16,7 @@ class Source:
         "", "a weights file, run folder, diffusers folder or Hub name; empty: the newest in ./runs"
     )
     preset: str = flag("", "the published name of a renamed file", choices=tuple(PUBLISHED))
-    training_mode: str = flag("", "how a bare state dict was trained", choices=MODES)
+    training_mode: str = flag("", "how a bare state dict was trained", choices=tuple(METHODS))
     class_cond: bool | None = flag(None, "whether the model takes labels")
     predict_xstart: bool | None = flag(None, "the same as --prediction x0")
     small_size: int | None = flag(None, "height of a super-resolution model's input", low=1)

@@ -1,17 +1,12 @@
 """Power-function averages of any width, made after training (Karras et al. 2024, appendix C)."""
 
+import math
 from functools import cache
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
-from cm import dist_util, log, storage
-from cm.checkpoints import loading, run_folder, weights
-from cm.checkpoints.options import Reconstruction
-from cm.checkpoints.weights import Weights
 from cm.errors import UserError
-from cm.flags import Flags
 
 PREFIX = "power"
 WIDEST = 0.288
@@ -38,49 +33,21 @@ def coefficients(steps: Floats, gammas: Floats, step: float, gamma: float) -> Fl
     return mix / mix.sum()
 
 
-def run(flags: Flags) -> None:
-    """The posthoc_ema command."""
-    dist_util.from_rank0(lambda: _reconstruct(flags.build(Reconstruction)))
+def width(rate: str) -> float:
+    """Of a power average, from its name."""
+    return float(rate.removeprefix(PREFIX))
 
 
-def _reconstruct(options: Reconstruction) -> None:
-    folder = storage.absolute(options.model_path or run_folder.newest_run(loading.GENERATORS))
-    saved = run_folder.steps(folder)
-    if not saved or (options.step or saved[-1]) not in saved:
+def canonical(rate: str) -> str:
+    """An item of --ema_rate, as it appears in file names."""
+    power = rate.startswith(PREFIX)
+    try:
+        value = width(rate)
+    except ValueError:
+        value = math.nan
+    if not (0.001 <= value <= WIDEST if power else 0 <= value < 1):
         raise UserError(
-            f"{folder} has checkpoints at steps {saved}. Give a run folder, and one as --step."
+            f"--ema_rate takes rates from 0 to below 1, or power0.001 to power{WIDEST}, "
+            f"not {rate!r}."
         )
-    last = run_folder.read(folder, options.step or saved[-1])
-    start = last.record["stage_start"]  # averages begin anew with each stage
-    profiles = [
-        (checkpoint, rate)
-        for checkpoint in (run_folder.read(folder, step) for step in saved if step > start)
-        for rate in checkpoint.record["start_shares"]
-        if rate.startswith(PREFIX) and checkpoint.record["stage_start"] == start
-    ]
-    if len(profiles) < 2:
-        raise UserError(
-            f"{folder} has too few power averages to combine. Train with --ema_rate "
-            "power0.05,power0.1 and keep several checkpoints."
-        )
-    mix = coefficients(
-        np.array([checkpoint.step - start for checkpoint, _ in profiles], float),
-        np.array([exponent(float(rate.removeprefix(PREFIX))) for _, rate in profiles]),
-        last.step - start,
-        exponent(options.sigma_rel),
-    )
-    model = last.weights("model")
-    sums = {
-        n: torch.zeros_like(t, dtype=torch.float64)
-        for n, t in model.tensors.items()
-        if t.is_floating_point()
-    }
-    for (checkpoint, rate), share in zip(profiles, mix, strict=True):
-        tensors = checkpoint.weights(run_folder.average_role(rate)).tensors
-        for name, total in sums.items():
-            total.add_(tensors[name], alpha=share)
-    tensors = {**model.tensors, **{name: total.float() for name, total in sums.items()}}
-    out = options.out or storage.join(folder, f"posthoc_{options.sigma_rel:g}_{last.step:06d}.pt")
-    notes = {**model.notes, "average": f"{PREFIX}{options.sigma_rel:g}"}
-    weights.save(Weights(model.spec, tensors, notes=notes).packed(), storage.absolute(out))
-    log.say(f"combined {len(profiles)} saved averages into {storage.absolute(out)}")
+    return f"{PREFIX}{value}" if power else str(value)

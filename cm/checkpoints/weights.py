@@ -15,6 +15,7 @@ from cm import storage
 from cm.diffusion.model import Model, NetworkFactory
 from cm.diffusion.options import Spec
 from cm.errors import UserError, check_version
+from cm.networks.table import driver_of
 
 FORMAT_VERSION = 1
 IMMATURE = 0.05  # an average with more of its starting weights than this is not fit to sample
@@ -41,7 +42,7 @@ class Weights:
         return digest.hexdigest()
 
     def model(self, device: torch.device, network: NetworkFactory | None = None) -> Model:
-        own = self.spec.network == "adm"  # has no buffers, so it can skip its initialisation
+        own = driver_of(self.spec.network).built_in  # then it can skip its initialisation
         with torch.device("meta") if own else nullcontext():
             model = Model(self.spec, network)
         check_fit(model.net.state_dict(), self.tensors, self.path)

@@ -13,6 +13,7 @@ from cm.checkpoints.options import (
 from cm.data.options import Scans
 from cm.diffusion.options import Edit, Guidance, Solver, Spec
 from cm.generation import options as generation
+from cm.methods.options import Noising
 from cm.metrics.options import Evaluation, Features
 from cm.networks.options import Runtime
 from cm.planning import options as training
@@ -68,7 +69,7 @@ COMMANDS = {
     ),
     "posthoc_ema": Command(
         "Reconstruct an average of any width from a run's checkpoints.",
-        "cm.checkpoints.power_ema:run",
+        "cm.commands.posthoc_ema:run",
         (Reconstruction,),
     ),
     "ternary_search": Command(
@@ -105,6 +106,7 @@ COMMANDS = {
         "Train a noisy classifier for guidance.",
         "classifier_train",
         training.Classifying,
+        Noising,
         iterations="total_training_steps",
         **CLASSIFIER_NAMES,
     ),

@@ -9,10 +9,11 @@ import torch
 
 from cm import __version__, dist_util, log
 from cm.errors import UserError
-from cm.flags import Flags
 from cm.networks import runtime as network_runtime
 from cm.networks.attention import attend, choose_kernel
 from cm.networks.options import Runtime
+from cm.planning import usage
+from cm.planning.settings import Settings
 from cm.ranks import devices, launchers
 
 _KERNELS = {
@@ -24,9 +25,10 @@ _KERNELS = {
 _HEAD = 64
 
 
-def run(flags: Flags) -> None:
-    runtime, device, ranks = flags.build(Runtime), dist_util.dev(), dist_util.world_size()
-    flags.without_effect(["compile", "use_checkpoint", "deterministic"], "on this check")
+def run(settings: Settings) -> None:
+    runtime, device, ranks = settings.build(Runtime), dist_util.dev(), dist_util.world_size()
+    used = usage.of_runtime(runtime, device.type == "cuda")
+    used.without(["compile", "use_checkpoint", "deterministic"], "on this check").report(settings)
     precision = network_runtime.precision(runtime, device)
     dtype = network_runtime.DTYPES[precision]
     kernel = choose_kernel(runtime.attention, device, dtype, _HEAD)

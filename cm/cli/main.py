@@ -42,8 +42,8 @@ def run(name: str, arguments: Sequence[str] | None = None) -> None:
                 "See cm --help."
             )
         command = COMMANDS[name]
-        flags = parse(name, command, sys.argv[1:] if arguments is None else arguments)
-        gpus = flags["gpus"] if "gpus" in flags.known else ()
+        settings = parse(name, command, sys.argv[1:] if arguments is None else arguments)
+        gpus = settings["gpus"] if "gpus" in settings.known else ()
         from cm import dist_util
         from cm.ranks import devices
 
@@ -52,7 +52,7 @@ def run(name: str, arguments: Sequence[str] | None = None) -> None:
             sys.exit(spawn.spawn(len(gpus)))
         dist_util.setup_dist(gpus)
         module, _, function = command.entry.partition(":")
-        getattr(importlib.import_module(module), function)(flags)
+        getattr(importlib.import_module(module), function)(settings)
     except KeyboardInterrupt:
         _fail("interrupted")
     except Exception as error:

@@ -1,13 +1,15 @@
-"""A command's arguments as Flags."""
+"""A command's arguments as Settings."""
 
 import argparse
+import math
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from cm import config, log
 from cm.cli.commands import Command
 from cm.errors import UserError
-from cm.flags import Flag, Flags, did_you_mean, flags_of, spell
+from cm.flags import Flag, did_you_mean, flags_of, spell
+from cm.planning.settings import CONFIG, Settings
 
 _EPILOG = "Where a run prints another value, a checkpoint, preset, method or the data chose it."
 
@@ -50,18 +52,12 @@ def _build(name: str, command: Command) -> _Parser:
     return parser
 
 
-def parse(name: str, command: Command, arguments: Sequence[str]) -> Flags:
-    namespace, rest = _build(name, command).parse_known_args(arguments)
+def parse(name: str, command: Command, arguments: Sequence[str]) -> Settings:
+    words = [_spelt_out(word, command) for word in arguments]
+    namespace, rest = _build(name, command).parse_known_args(words)
     typed = vars(namespace)
     if unknown := [word.partition("=")[0] for word in rest if word.startswith("-")]:
-        known = flags_of(*command.groups)
-        names = [
-            *known,
-            *command.renames,
-            "config",
-            *(a for f in known.values() for a in f.aliases),
-        ]
-        hint = did_you_mean(unknown[0].lstrip("-"), names, "--")
+        hint = did_you_mean(unknown[0].lstrip("-"), _names(command), "--")
         raise UserError(f"{name} has no flag {unknown[0]}.{hint} See --help.")
     open_places = [place for place in command.positionals if place not in typed]
     if len(rest) > len(open_places):
@@ -69,17 +65,33 @@ def parse(name: str, command: Command, arguments: Sequence[str]) -> Flags:
             f"{rest[len(open_places)]!r} belongs to no flag. Write --name value; see --help."
         )
     typed |= dict(zip(open_places, rest, strict=False))
-    given: dict[str, Any] = {}
-    if "config" in typed:
-        path = typed.pop("config")
-        values = _renamed(config.read(path), command)
-        try:
-            given = Flags(command.groups, values).given
-        except UserError as error:
-            raise UserError(f"In {path}: {error}") from error
-    flags = Flags(command.groups, given | _renamed(typed, command))
-    flags.notice_inert()
-    return flags
+    path = typed.pop("config", None)
+    settings = Settings.typed(command.groups, _renamed(typed, command))
+    if path is None:
+        return settings
+    values = _renamed(config.read(path), command)
+    try:
+        return settings.then_given(CONFIG, values)
+    except UserError as error:
+        raise UserError(f"In {path}: {error}") from error
+
+
+def _names(command: Command, newest: float = math.inf) -> list[str]:
+    """All that may follow "--", up to a format version."""
+    known = [item for item in flags_of(*command.groups).values() if item.since <= newest]
+    aliases = [alias for item in known for alias in item.aliases]
+    return [*(item.name for item in known), *command.renames, "config", "help", *aliases]
+
+
+def _spelt_out(word: str, command: Command) -> str:
+    """An abbreviation keeps its meaning when a later release adds a flag that begins alike."""
+    start, equals, value = word.removeprefix("--").partition("=")
+    if word.startswith("--") and start not in _names(command):
+        for version in sorted({item.since for item in flags_of(*command.groups).values()}):
+            matches = [name for name in _names(command, version) if name.startswith(start)]
+            if matches:
+                return f"--{matches[0]}{equals}{value}" if len(matches) == 1 else word
+    return word
 
 
 def _renamed(values: dict[str, Any], command: Command) -> dict[str, Any]:

@@ -5,15 +5,20 @@ from typing import Any
 from torch.nn import functional as F
 
 from cm import dist_util, log, storage
-from cm.checkpoints import loading, weights
+from cm.checkpoints import weights
 from cm.checkpoints.formats import diffusers_export
 from cm.checkpoints.formats.retiming import with_openai_time
 from cm.checkpoints.options import CLASSIFIER_NAMES, Conversion
 from cm.checkpoints.weights import Weights
+from cm.commands import models
 from cm.diffusion.options import Spec
 from cm.errors import UserError
-from cm.flags import Flags, as_line
+from cm.flags import as_line
 from cm.networks.options import DEFAULT_CHANNEL_MULT
+from cm.networks.table import NETWORKS
+from cm.planning import sample_plan
+from cm.planning.settings import Settings
+from cm.planning.usage import Usage
 
 _OPENAI_CLASSES = 1000
 _NET = (
@@ -22,11 +27,15 @@ _NET = (
 )  # fmt: skip
 
 
-def run(flags: Flags) -> None:
-    options = flags.build(Conversion)
+def run(settings: Settings) -> None:
+    options = settings.build(Conversion)
     if not options.to or not options.out:
         raise UserError("Say what to write, as in --to openai --out model.pt.")
-    found, out = loading.load_named(flags), storage.absolute(options.out)
+    found, out = models.named(settings), storage.absolute(options.out)
+    usage = Usage((Conversion,)) | sample_plan.of_checkpoint(found.spec)
+    usage.without(["sigma_mid"], f"with --to {options.to}", when=options.to != "cm").report(
+        settings
+    )
 
     def write() -> None:
         if storage.listdir(out) or (storage.exists(out) and not storage.isdir(out)):
@@ -58,7 +67,7 @@ def _for_openai(found: Weights) -> dict[str, Any]:
 
 
 def _obstacle(spec: Spec) -> str:
-    if spec.network != "adm":
+    if "openai" not in NETWORKS[spec.network].exports:
         return "its network is not the ADM U-Net"
     mult, size = spec.explicit().channel_mult, spec.image_size.height
     usual = DEFAULT_CHANNEL_MULT.get(256 if spec.low_res and size == 512 else size)

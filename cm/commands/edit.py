@@ -7,40 +7,42 @@ from torch.nn import functional as F
 
 from cm import dist_util, log, storage
 from cm.checkpoints import loading
+from cm.commands import models
 from cm.data import decode
 from cm.data.sources import Source, open_source
 from cm.diffusion import editing
 from cm.diffusion.options import Edit, Spec
 from cm.errors import UserError
-from cm.flags import Flags, Size
+from cm.flags import Size
 from cm.generation import outputs, pictures
+from cm.generation.draw import labelled
 from cm.generation.options import Output, Pictures
 from cm.generation.outputs import Bytes
 from cm.generation.over_ranks import default_batch, map_over_ranks
 from cm.networks.options import Runtime
-from cm.rng import upload
+from cm.planning import sample_plan
+from cm.planning.settings import Settings
+from cm.planning.usage import Usage
 
 _SHOWN = 16
 
 
-def run(flags: Flags) -> None:
-    options, given, output = flags.build(Edit), flags.build(Pictures), flags.build(Output)
+def run(settings: Settings) -> None:
+    given, output = settings.build(Pictures), settings.build(Output)
     if not given.input:
         raise UserError("Give the picture, folder or .npz to edit as --input.")
-    found, task = loading.load_named(flags), options.task
+    found = models.named(settings)
     spec, device = found.spec, dist_util.dev()
-    editing.check(spec, options)
-    flags.notice_unread(Edit, [task], f"with --task {task}")
-    flags.without_effect(
-        ["mask"] * (task != "inpaint") + ["steps"] * (task == "denoise"), f"with --task {task}"
-    )
+    options, usage = sample_plan.edit(settings, spec)
+    models.report(settings, spec, usage | Usage((Pictures, Output)))
+    task = options.task
     source = open_source(given.input, "--input")
     repaint = _mask(given.mask, source, spec).to(device) if task == "inpaint" else None
     count = len(source) - (task == "interpolate")
     if not count:
         raise UserError("Interpolation needs two pictures. Give a folder with both as --input.")
     labels = pictures.labels_of(source, spec, given.label, count)
-    model = loading.for_inference(found, flags.build(Runtime))
+    model = loading.for_inference(found, settings.build(Runtime))
     folder = outputs.choose_folder(output.out_dir, found.path, task)
     if folder == source.path:
         raise UserError("--out_dir holds the inputs, which would be overwritten. Choose another.")
@@ -48,8 +50,8 @@ def run(flags: Flags) -> None:
     def work(ids: range) -> list[tuple[Bytes, Bytes]]:
         """For each input: what the model was shown, and its [frames, H, W, C] result."""
         x = _inputs(source, ids, spec, options).to(device)
-        y = None if labels is None else upload(labels[ids.start : ids.stop], device)
-        result = outputs.to_bytes(editing.edit(model, x, options, ids, y, repaint), rounded=True)
+        cond = labelled(labels).in_turn(ids).to(device)
+        result = outputs.to_bytes(editing.edit(model, x, options, ids, cond, repaint), rounded=True)
         before = x[:, 0] if task == "interpolate" else x if repaint is None else x * ~repaint
         frames = result.reshape(len(ids), -1, *result.shape[1:])
         return list(zip(outputs.to_bytes(before, rounded=True), frames, strict=True))

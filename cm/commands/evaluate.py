@@ -6,25 +6,29 @@ from typing import Any
 from cm import dist_util, log, storage
 from cm.data.images import survey
 from cm.errors import UserError, check_version
-from cm.flags import Flags, Size
+from cm.flags import Size
 from cm.metrics import features, summary
 from cm.metrics.options import Evaluation, Features
 from cm.metrics.sets import ImageSet
 from cm.metrics.summary import Summary
+from cm.planning.settings import Settings
+from cm.planning.usage import Usage, of_features
 
 FORMAT_VERSION = 1
 SAMPLING_RECORD = "samples.json"
 
 
-def run(flags: Flags) -> None:
-    options = flags.build(Evaluation)
+def run(settings: Settings) -> None:
+    options = settings.build(Evaluation)
     if not options.reference or not (options.samples or options.save_statistics):
         raise UserError("Give the real and the generated images: evaluate REFERENCE SAMPLES.")
+    usage = Usage((Evaluation,)) | of_features(settings.build(Features))
+    usage.without(["json"], "without samples to compare", when=not options.samples).report(settings)
     sets = [ImageSet(options.reference, "The reference")]
     if options.samples:
         sets.append(ImageSet(options.samples, "The sample set"))
     shape = _shape(sets, options.image_size)
-    extractor = features.load(flags.build(Features), dist_util.dev())
+    extractor = features.load(settings.build(Features), dist_util.dev())
     found = [s.summarize(extractor, shape, options.batch_size, s is sets[0]) for s in sets]
 
     def report() -> None:

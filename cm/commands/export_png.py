@@ -6,14 +6,14 @@ from cm import dist_util, log, storage
 from cm.data.mirror import Mirror
 from cm.data.sources import Stack, listing
 from cm.errors import UserError
-from cm.flags import Flags
 from cm.generation.options import Unpacking
 from cm.generation.outputs import write_png
+from cm.planning.settings import Settings
 
 
-def run(flags: Flags) -> None:
+def run(settings: Settings) -> None:
     """A PNG for each image, in a folder for each label, which is a layout that training reads."""
-    options = flags.build(Unpacking)
+    options = settings.build(Unpacking)
     path = storage.absolute(options.samples)
     if not path.lower().endswith((".npz", ".npy")) or listing(path, "The file") is not None:
         raise UserError("Give the .npz or .npy to export, as in: export_png samples_64x8x8x1.npz")

@@ -4,23 +4,26 @@ import numpy as np
 
 from cm import dist_util, log, storage
 from cm.checkpoints import loading
+from cm.commands import models
 from cm.data.sources import open_source
 from cm.diffusion.guidance import Guided
 from cm.diffusion.likelihood import Chain, bits_per_dimension
 from cm.errors import UserError
-from cm.flags import Flags
 from cm.generation import outputs, pictures
+from cm.generation.draw import labelled
 from cm.generation.options import Likelihood, Output
 from cm.generation.over_ranks import default_batch, map_over_ranks
 from cm.networks.options import Runtime
-from cm.rng import Rng, upload
+from cm.planning.settings import Settings
+from cm.planning.usage import Usage
+from cm.rng import Rng
 
 
-def run(flags: Flags) -> None:
-    options, output = flags.build(Likelihood), flags.build(Output)
+def run(settings: Settings) -> None:
+    options, output = settings.build(Likelihood), settings.build(Output)
     if not options.data_dir:
         raise UserError("Give the images to score as --data_dir.")
-    found = loading.load_named(flags)
+    found = models.named(settings)
     spec, device = found.spec, dist_util.dev()
     if not spec.discrete or spec.kind != "diffusion" or spec.cond_channels:
         raise UserError("Bits per dimension need an image model trained with --training_mode ddpm.")
@@ -29,16 +32,19 @@ def run(flags: Flags) -> None:
     if count < options.num_samples:
         log.notice(f"{source.path} has only {count} images, and each is scored once.")
     labels = pictures.labels_of(source, spec, (), count)
-    if "use_fp16" not in flags:  # rounding noise would add to the bound
-        flags.suggest({"precision": "fp32"})
-    guided = Guided(loading.for_inference(found, flags.build(Runtime)))
+    if "use_fp16" not in settings:  # rounding noise would add to the bound
+        settings = settings.then("command", {"precision": "fp32"})
+    levels = ["sigma_min", "sigma_max", "sigma_mid"]
+    usage = Usage((Likelihood, Output)).without(levels, "on the model's own timesteps")
+    models.report(settings, spec, usage)
+    guided = Guided(loading.for_inference(found, settings.build(Runtime)))
     chain = Chain(spec, options.timestep_respacing).to(device)
     folder = outputs.choose_folder(output.out_dir, found.path, "nll")
 
     def work(ids: range) -> tuple[int, dict[str, np.ndarray]]:
         x0 = pictures.read(source, ids, spec.image_size, spec.channels).to(device)
-        y = None if labels is None else upload(labels[ids.start : ids.stop], device)
-        rng, denoiser = Rng(options.seed, ids, device), guided.bind(y, None, options.clip_denoised)
+        cond = labelled(labels).in_turn(ids).to(device)
+        rng, denoiser = Rng(options.seed, ids, device), guided.bind(cond, options.clip_denoised)
         terms = bits_per_dimension(
             denoiser, chain, x0, lambda n: rng.normal(f"draw {n}", spec.shape)
         )

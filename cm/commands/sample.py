@@ -2,42 +2,51 @@
 
 import json
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
 from cm import dist_util, log, storage
 from cm.checkpoints import loading
-from cm.commands import evaluate
+from cm.commands import evaluate, models
 from cm.data.sources import Source, Stack, open_source
-from cm.diffusion.options import Guidance, Solver, Spec
+from cm.diffusion.options import Spec
 from cm.errors import UserError
-from cm.flags import Flags, Size, spell
-from cm.generation import outputs, pictures, setup
-from cm.generation.draw import draw, labels_for
+from cm.flags import Size, spell
+from cm.generation import outputs, pictures
+from cm.generation.draw import draw, labelled, labels_for
 from cm.generation.options import Output, Sampling
 from cm.generation.outputs import Bytes
 from cm.generation.over_ranks import default_batch, map_over_ranks
 from cm.networks.options import Runtime
+from cm.planning import sample_plan
+from cm.planning.settings import Settings
+from cm.planning.usage import Usage
 
 _GRID = 100
 
 
-def run(flags: Flags, commands: tuple[str, ...] = loading.GENERATORS) -> None:
-    options, output, runtime = flags.build(Sampling), flags.build(Output), flags.build(Runtime)
-    found = loading.load_named(flags, commands)
+def run(settings: Settings, commands: tuple[str, ...] = loading.GENERATORS) -> None:
+    options, output, runtime = (
+        settings.build(Sampling),
+        settings.build(Output),
+        settings.build(Runtime),
+    )
+    found = models.named(settings, commands)
     spec = found.spec
-    setup.check_generator(spec, found.path)
-    plan = setup.plan_for(flags, spec, found.bare)
+    models.check_generator(spec, found.path)
+    sampling = sample_plan.sampling(settings, spec, found.bare)
+    plan = sampling.solver
     small = _base_samples(options, spec)
-    guided = setup.guided(flags, loading.for_inference(found, runtime), runtime)
-    flags.without_effect(["use_checkpoint"], "outside training")
+    guided = models.guided(settings, sampling, loading.for_inference(found, runtime), runtime)
+    models.report(settings, spec, sampling.usage | Usage((Sampling, Output)))
 
-    labelled = guided.classifier.spec if guided.classifier else spec
+    with_classes = guided.classifier.spec if guided.classifier else spec
     count = options.num_samples or (len(small) if small else 10000 if found.bare else 64)
     if small:
         labels = pictures.labels_of(small, spec, options.label, count)
     else:
-        labels = labels_for(labelled, options.label, options.seed, range(count))
+        labels = labels_for(with_classes, options.label, options.seed, range(count))
     folder = outputs.choose_folder(output.out_dir, found.path, "samples")
     log.say(
         f"sampling {count} from {found.path} with {plan.sampler}: {plan.calls} network call(s) each"
@@ -50,8 +59,8 @@ def run(flags: Flags, commands: tuple[str, ...] = loading.GENERATORS) -> None:
                 spec.low_res, spec.image_size.width * spec.low_res // spec.image_size.height
             )
             image = pictures.read(small, ids, size, spec.cond_channels)
-        y = None if labels is None else labels[ids.start : ids.stop]
-        return outputs.to_bytes(draw(guided, plan, options.seed, ids, y, image))
+        cond = replace(labelled(labels).in_turn(ids), image=image)
+        return outputs.to_bytes(draw(guided, plan, options.seed, ids, cond))
 
     batch_size = output.batch_size or default_batch(spec, dist_util.dev())
     chunks = map_over_ranks(count, batch_size, work, "images")
@@ -74,7 +83,7 @@ def run(flags: Flags, commands: tuple[str, ...] = loading.GENERATORS) -> None:
     name = f"samples_{'x'.join(map(str, shape))}.npz"
     with storage.writing(storage.join(folder, name)) as file:
         outputs.write_npz(file, shape, passing(), labels)
-    settings = flags.of(Solver) | flags.of(Guidance) | flags.given
+    flags = {**sampling.implied, **settings.given}
     record = {
         "format_version": evaluate.FORMAT_VERSION,
         "outputs": [name, *["images"] * bool(named or options.save_png)],
@@ -83,8 +92,8 @@ def run(flags: Flags, commands: tuple[str, ...] = loading.GENERATORS) -> None:
         "seed": options.seed,
         "sampler": plan.sampler,
         "network_calls": plan.calls,
-        "class_names": labelled.class_names,
-        "flags": {key: spell(value) for key, value in settings.items()},
+        "class_names": with_classes.class_names,
+        "flags": {key: spell(value) for key, value in flags.items()},
     }
     storage.write(
         storage.join(folder, evaluate.SAMPLING_RECORD), json.dumps(record, indent=2).encode()
@@ -94,14 +103,14 @@ def run(flags: Flags, commands: tuple[str, ...] = loading.GENERATORS) -> None:
     log.say(f"picture: {storage.join(folder, 'samples.png')}")
 
 
-def run_guided(flags: Flags) -> None:
-    if not flags["classifier_path"]:
+def run_guided(settings: Settings) -> None:
+    if not settings["classifier_path"]:
         raise UserError("Give the classifier as --classifier_path; classifier_train makes one.")
-    run(flags)
+    run(settings)
 
 
-def run_super_res(flags: Flags) -> None:
-    run(flags, ("super_res_train",))
+def run_super_res(settings: Settings) -> None:
+    run(settings, ("super_res_train",))
 
 
 def _base_samples(options: Sampling, spec: Spec) -> Source | None:

@@ -7,12 +7,13 @@ from functools import cache
 
 from cm import dist_util, log, storage
 from cm.checkpoints import loading
+from cm.commands import models
 from cm.config import FORMAT_VERSION
 from cm.diffusion import plans
 from cm.diffusion.guidance import Guided
 from cm.diffusion.options import Solver
 from cm.errors import UserError
-from cm.flags import Flags, as_line, flags_of, spell
+from cm.flags import as_line, flags_of, spell
 from cm.generation import outputs
 from cm.generation.options import Output, Sampling, Search
 from cm.generation.over_ranks import default_batch
@@ -20,6 +21,8 @@ from cm.generation.scoring import Scorer
 from cm.metrics.options import Features
 from cm.metrics.sets import ImageSet
 from cm.networks.options import Runtime
+from cm.planning.settings import Settings
+from cm.planning.usage import Usage, of_features
 
 
 def minimum(cost: Callable[[int], float], left: int, right: int) -> int:
@@ -31,29 +34,38 @@ def minimum(cost: Callable[[int], float], left: int, right: int) -> int:
     return min(range(left, right + 1), key=cost)
 
 
-def run(flags: Flags) -> None:
-    options, sampling, output = flags.build(Search), flags.build(Sampling), flags.build(Output)
+def run(settings: Settings) -> None:
+    options, sampling, output = (
+        settings.build(Search),
+        settings.build(Sampling),
+        settings.build(Output),
+    )
     if not options.ref_batch:
         raise UserError("Give real images or their statistics as --ref_batch.")
-    flags.suggest({"steps": plans.OPENAI_STEPS})
-    unused = set(flags_of(Solver)) - {"steps", "clip_denoised"} | {"save_png", "base_samples"}
-    flags.without_effect(sorted(unused), "on the search, which always samples with multistep")
-    solver = Solver("multistep", flags["steps"], clip_denoised=flags["clip_denoised"])
-    end = options.end or (flags["steps"] - 1,)
-    if not options.begin or end[0] - options.begin[-1] < 2 or end[-1] != flags["steps"] - 1:
+    settings = settings.then("command", {"steps": plans.OPENAI_STEPS})
+    solver = Solver("multistep", settings["steps"], clip_denoised=settings["clip_denoised"])
+    end = options.end or (settings["steps"] - 1,)
+    if not options.begin or end[0] - options.begin[-1] < 2 or end[-1] != settings["steps"] - 1:
         raise UserError(
             f"--begin and --end must leave room between them, and --end must finish at "
-            f"{flags['steps'] - 1}, the last of --steps."
+            f"{settings['steps'] - 1}, the last of --steps."
         )
-    found = loading.load_named(flags, fallback={"training_mode": "consistency_distillation"})
+    found = models.named(settings, fallback={"training_mode": "consistency_distillation"})
     if found.spec.kind != "consistency" or found.spec.cond_channels:
         raise UserError(
             f"{found.path} is not a consistency model of images. Give another --model_path."
         )
-    guided = Guided(loading.for_inference(found, flags.build(Runtime)))
+    unread = {*flags_of(Solver), "save_png", "base_samples", "sigma_mid"} - {
+        "steps",
+        "clip_denoised",
+    }
+    usage = Usage((Search, Sampling, Output, Solver)) | of_features(settings.build(Features))
+    usage = usage.without(unread, "on the search, which always samples with multistep")
+    models.report(settings, found.spec, usage)
+    guided = Guided(loading.for_inference(found, settings.build(Runtime)))
     batch_size = output.batch_size or default_batch(found.spec, dist_util.dev())
     score = Scorer(
-        ImageSet(options.ref_batch, "--ref_batch"), flags.build(Features), found.spec, batch_size
+        ImageSet(options.ref_batch, "--ref_batch"), settings.build(Features), found.spec, batch_size
     )
     folder = outputs.choose_folder(output.out_dir, found.path, "search")
 

@@ -16,21 +16,26 @@ from torch.nn import functional as F
 
 from cm import dist_util, log, rng, storage
 from cm.checkpoints import loading
+from cm.commands import models
 from cm.data import cases as layouts
 from cm.data import decode, scans
 from cm.data.cases import Case
 from cm.data.mirror import Mirror
+from cm.data.options import Scans
+from cm.diffusion.condition import Condition
 from cm.diffusion.guidance import Guided
 from cm.diffusion.options import Spec
 from cm.diffusion.samplers import Plan
 from cm.errors import UserError
-from cm.flags import Flags
-from cm.generation import mask_files, outputs, setup
+from cm.generation import mask_files, outputs
 from cm.generation.draw import draw
 from cm.generation.options import Output, Segmenting
 from cm.generation.over_ranks import default_batch
 from cm.metrics import overlap
 from cm.networks.options import Runtime
+from cm.planning import sample_plan
+from cm.planning.settings import Settings
+from cm.planning.usage import Usage
 
 FORMAT_VERSION = 1
 _STEPS = 10
@@ -69,8 +74,7 @@ class Segmenter:
                     self.plan,
                     self.options.seed,
                     ids[i : i + self.batch_size],
-                    None,
-                    part,
+                    Condition(image=part),
                 )
                 for i, part in zip(
                     range(0, len(x), self.batch_size), x.split(self.batch_size), strict=True
@@ -93,23 +97,26 @@ def vote(
     return labels, (255 * entropy).round().clamp(0, 255).to(torch.uint8).numpy()
 
 
-def run(flags: Flags) -> None:
-    options, output = flags.build(Segmenting), flags.build(Output)
+def run(settings: Settings) -> None:
+    options, output = settings.build(Segmenting), settings.build(Output)
     if not options.data_dir:
         raise UserError("Give the images to segment as --data_dir.")
-    found = loading.load_named(flags, ("segmentation_train",))
+    found = models.named(settings, ("segmentation_train",))
     spec = found.spec
     if not spec.mask_values:
         raise UserError(
             f"{found.path} is not a segmentation model. Train one with segmentation_train."
         )
-    flags.without_effect(["binary_masks"], "here: the model's training decides it")
-    if spec.kind == "diffusion" and not flags["timestep_respacing"] and flags["sampler"] != "ddpm":
-        flags.suggest({"steps": _STEPS})
-    plan = setup.plan_for(flags, spec)
+    own_steps = settings["timestep_respacing"] or settings["sampler"] == "ddpm"
+    if spec.kind == "diffusion" and not own_steps:
+        settings = settings.then("command", {"steps": _STEPS})
+    plan, usage = sample_plan.solver(settings, spec)
+    usage |= Usage((Segmenting, Scans, Output))
+    usage = usage.without(["binary_masks"], "here: the model's training decides it")
+    models.report(settings, spec, usage)
     reader = scans.Reader(storage.absolute(options.data_dir), Mirror())
-    cases = dist_util.from_rank0(lambda: layouts.find(reader.folder, flags["data_name"], False))
-    guided = Guided(loading.for_inference(found, flags.build(Runtime)))
+    cases = dist_util.from_rank0(lambda: layouts.find(reader.folder, settings["data_name"], False))
+    guided = Guided(loading.for_inference(found, settings.build(Runtime)))
     segmenter = Segmenter(
         guided, plan, options, output.batch_size or default_batch(spec, dist_util.dev())
     )

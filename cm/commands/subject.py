@@ -7,7 +7,6 @@ import numpy as np
 from cm import dist_util, log, storage
 from cm.checkpoints import loading
 from cm.checkpoints.weights import Weights
-from cm.data.dataset import Dataset
 from cm.data.images import Images, survey
 from cm.data.mirror import Mirror
 from cm.data.options import Data
@@ -17,67 +16,68 @@ from cm.diffusion import plans
 from cm.diffusion.guidance import Guided
 from cm.diffusion.options import Solver, Spec
 from cm.errors import UserError
-from cm.flags import Flags
 from cm.generation import outputs
-from cm.generation.draw import draw, label_index, labels_for
+from cm.generation.draw import draw, label_index, labelled, labels_for
 from cm.generation.over_ranks import default_batch, map_over_ranks
 from cm.networks.options import Runtime
+from cm.planning.facts import TrainCommand
 from cm.planning.options import SubjectTuning
-from cm.training.job import Context, TrainCommand
+from cm.planning.settings import Settings
+from cm.planning.usage import Usage
+from cm.training.materials import DataRequest, TrainingData
 from cm.training.run import train
 
 _DEFAULTS = {"total_training_steps": 400, "global_batch_size": 16, "pretrain_steps": 0}
 
 
-def run(flags: Flags) -> None:
-    relatives: dict[str, str] = {}
+def run(settings: Settings) -> None:
+    train(settings, TrainCommand("subject_train", defaults=_DEFAULTS), _subject_and_prior)
 
-    def dataset(context: Context) -> Dataset:
-        options, base = flags.build(SubjectTuning), context.base
-        if base is None or not (flags["data_dir"] and options.token and options.class_word):
-            raise UserError(
-                "Give --actual_resume MODEL, --data_root PICTURES, --token NAME and "
-                "--class_word CLASS."
-            )
-        if base.spec.cond_channels or base.spec.pool:
-            raise UserError(f"{base.path} is not an image generator. Give another --actual_resume.")
-        flags.without_effect(["class_cond", "labels", "num_classes"], "on a subject")
-        names = base.spec.labels if context.resumed else _with_token(base.spec, options)
-        named = replace(base.spec, class_names=names, num_classes=len(names))
-        word = label_index(named, options.class_word)
-        relatives[options.token] = names[word]
-        data = replace(
-            flags.build(Data), channels=flags["channels"] or base.spec.channels, num_classes=None
+
+def _subject_and_prior(request: DataRequest) -> TrainingData:
+    settings, base = request.settings, request.base
+    options = settings.build(SubjectTuning)
+    if base is None or not (settings["data_dir"] and options.token and options.class_word):
+        raise UserError(
+            "Give --actual_resume MODEL, --data_root PICTURES, --token NAME and --class_word CLASS."
         )
+    if base.spec.cond_channels or base.spec.pool:
+        raise UserError(f"{base.path} is not an image generator. Give another --actual_resume.")
+    names = base.spec.labels if request.resumed else _with_token(base.spec, options)
+    named = replace(base.spec, class_names=names, num_classes=len(names))
+    word = label_index(named, options.class_word)
+    channels = settings["channels"] or base.spec.channels
+    data = replace(settings.build(Data), channels=channels, num_classes=None)
 
-        def pictures(source: Source, labels: np.ndarray) -> Images:
-            return Images(source, data, flags["image_size"], survey(source), (names, labels))
+    def pictures(source: Source, labels: np.ndarray | int) -> Images:
+        classes = names, np.full(len(source), labels)
+        return Images(source, data, settings["image_size"], survey(source), classes)
 
-        source = open_source(flags["data_dir"], "--data_root")
-        subject = pictures(source, np.full(len(source), len(names) - 1))
-        if not options.prior_loss_weight:
-            flags.without_effect(
-                ["reg_data_root", "num_class_images"], "with --prior_loss_weight 0"
-            )
-            return Subject(subject, None, 0.0)
-        if options.reg_data_root:
-            flags.without_effect(["num_class_images"], "beside --reg_data_root")
-            source = open_source(options.reg_data_root, "--reg_data_root")
-            return Subject(
-                subject, pictures(source, np.full(len(source), word)), options.prior_loss_weight
-            )
+    subject = pictures(open_source(settings["data_dir"], "--data_root"), len(names) - 1)
+    usage = Usage((Data, SubjectTuning))
+    usage = usage.without(["class_cond", "labels", "num_classes"], "on a subject")
+    prior, drawn = None, ""
+    if not options.prior_loss_weight:
+        usage = usage.without(["reg_data_root", "num_class_images"], "with --prior_loss_weight 0")
+    elif options.reg_data_root:
+        usage = usage.without(["num_class_images"], "beside --reg_data_root")
+        prior = pictures(open_source(options.reg_data_root, "--reg_data_root"), word)
+    else:
         mirror = Mirror()
-        if context.resumed:
-            path = storage.join(storage.split(base.path)[0], PRIOR)
+        if request.resumed:
+            drawn = storage.join(storage.split(base.path)[0], PRIOR)
         else:
-            path = _draw_prior(flags, base, word, mirror)
-        stack = open_source(path, "The run's prior,", mirror)
+            drawn = _draw_prior(settings, base, word, mirror)
+        stack = open_source(drawn, "The run's prior,", mirror)
         assert isinstance(stack, Stack)
         labels = stack.arrays.labels(len(stack))
-        prior = pictures(stack, np.full(len(stack), word) if labels is None else labels)
-        return Subject(subject, prior, options.prior_loss_weight, drawn=path)
-
-    train(flags, TrainCommand("subject_train", dataset, defaults=_DEFAULTS, relatives=relatives))
+        prior = pictures(stack, word if labels is None else labels)
+    return TrainingData(
+        Subject(subject, prior, options.prior_loss_weight, drawn),
+        usage,
+        reference=settings["data_dir"],
+        relatives={options.token: names[word]},
+    )
 
 
 def _with_token(spec: Spec, options: SubjectTuning) -> tuple[str, ...]:
@@ -90,10 +90,10 @@ def _with_token(spec: Spec, options: SubjectTuning) -> tuple[str, ...]:
     return (*names, options.token)
 
 
-def _draw_prior(flags: Flags, base: Weights, word: int, mirror: Mirror) -> str:
+def _draw_prior(settings: Settings, base: Weights, word: int, mirror: Mirror) -> str:
     """Half of the pictures show the subject's class; the rest keep the other classes in place."""
-    spec, count, seed = base.spec, flags["num_class_images"], flags["seed"]
-    guided = Guided(loading.for_inference(base, replace(flags.build(Runtime), compile=False)))
+    spec, count, seed = base.spec, settings["num_class_images"], settings["seed"]
+    guided = Guided(loading.for_inference(base, replace(settings.build(Runtime), compile=False)))
     labels = labels_for(spec, (), seed, range(count))
     if labels is not None:
         labels[::2] = word
@@ -101,8 +101,9 @@ def _draw_prior(flags: Flags, base: Weights, word: int, mirror: Mirror) -> str:
     log.say(f"drawing {count} pictures for prior preservation")
 
     def work(ids: range) -> outputs.Bytes:
-        y = None if labels is None else labels[ids.start : ids.stop]
-        return outputs.to_bytes(draw(guided, plan, seed, ids, y), rounded=True)
+        return outputs.to_bytes(
+            draw(guided, plan, seed, ids, labelled(labels).in_turn(ids)), rounded=True
+        )
 
     chunks = list(map_over_ranks(count, default_batch(spec, dist_util.dev()), work, "images"))
     images = dist_util.from_rank0(lambda: np.concatenate(chunks))

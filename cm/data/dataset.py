@@ -1,15 +1,18 @@
 """What the trainer knows of data: examples by position in an endless, seeded stream."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 from cm import rng
+from cm.diffusion.condition import Condition
 
 T = TypeVar("T")
 Draws = NDArray[np.float64]
@@ -17,16 +20,50 @@ DRAWS = 4
 _CACHE_BYTES = 2**30
 
 
-class Batch(NamedTuple):
-    """x: [B, C, H, W] in [-1, 1]; y: [B] labels, -1 for none; image: a condition; weight: [B]."""
-
+class _Fields(NamedTuple):
     x: Tensor
     y: Tensor | None = None
     image: Tensor | None = None
     weight: Tensor | None = None
 
+
+class Batch(_Fields):
+    """x: [B, C, H, W]; y: [B] labels, -1 for none; image: a condition; weight: [B].
+
+    It unpacks as those four. The other parts of its `cond` ride along as attributes.
+    """
+
+    _rest = Condition()
+
+    @classmethod
+    def of(cls, x: Tensor, cond: Condition, weight: Tensor | None = None) -> Self:
+        batch = cls(x, cond.y, cond.image, weight)
+        batch._rest = replace(cond, y=None, image=None)
+        return batch
+
+    @property
+    def cond(self) -> Condition:
+        return replace(self._rest, y=self.y, image=self.image)
+
+    @property
+    def vector(self) -> Tensor | None:
+        return self._rest.vector
+
+    @property
+    def extra(self) -> Mapping[str, Tensor]:
+        return self._rest.extra
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> Self:
+        weight = None if self.weight is None else change(self.weight)
+        return self.of(change(self.x), self.cond.map(change), weight)
+
     def rows(self, start: int, stop: int) -> Self:
-        return type(self)(*(part if part is None else part[start:stop] for part in self))  # type: ignore[arg-type]
+        return self.map(lambda tensor: tensor[start:stop])
+
+    def _replace(self, **changes: Any) -> Self:
+        batch = super()._replace(**changes)
+        batch._rest = self._rest
+        return batch
 
 
 class Example(NamedTuple):
@@ -36,6 +73,15 @@ class Example(NamedTuple):
     y: int = -1
     image: NDArray[np.float32] | None = None
     weight: float = 1.0
+
+
+def stacked(examples: Sequence[Example], labelled: bool) -> Batch:
+    def column(name: str, dtype: type) -> Any:
+        rows = [getattr(example, name) for example in examples]
+        return None if rows[0] is None else torch.from_numpy(np.array(rows, dtype))
+
+    cond = Condition(column("y", np.int64) if labelled else None, column("image", np.float32))
+    return Batch.of(column("x", np.float32), cond, column("weight", np.float32))
 
 
 class Dataset(ABC):

@@ -1,14 +1,13 @@
 """Makes each batch in threads, ahead of the step that needs it."""
 
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from cm import log, rng
-from cm.data.dataset import DRAWS, Batch, Dataset, Draws, Example
+from cm.data.dataset import DRAWS, Batch, Dataset, Draws, Example, stacked
 from cm.data.decode import Unreadable
 
 _AHEAD = 2
@@ -50,7 +49,7 @@ class Loader:
             for key in dict.fromkeys(wanted)
         }
         host = self._pending.pop(positions).result()
-        return Batch(*(p if p is None else p.to(self._device, non_blocking=True) for p in host))  # type: ignore[arg-type]
+        return host.map(lambda tensor: tensor.to(self._device, non_blocking=True))
 
     def close(self) -> None:
         self._batcher.shutdown(cancel_futures=True)
@@ -67,17 +66,12 @@ class Loader:
 
         chunks = [share(len(indices), thread, self._threads) for thread in range(self._threads)]
         examples = [example for chunk in self._readers.map(read, chunks) for example in chunk]
-        x, y, image, weight = zip(*examples, strict=True)
         hidden = rng.host_uniform(self._seed, "label dropout", positions) < self._label_dropout
-        return Batch(
-            self._tensor(np.stack(x)),
-            self._tensor(np.where(hidden, -1, y)) if self._dataset.traits["num_classes"] else None,
-            None if image[0] is None else self._tensor(np.stack(image)),
-            self._tensor(np.array(weight, np.float32)),
-        )
+        batch = stacked(examples, labelled=bool(self._dataset.traits["num_classes"]))
+        cond = batch.cond.hidden(torch.from_numpy(hidden))
+        return Batch.of(batch.x, cond, batch.weight).map(self._pinned)
 
-    def _tensor(self, array: Any) -> Tensor:
-        tensor = torch.from_numpy(np.ascontiguousarray(array))
+    def _pinned(self, tensor: Tensor) -> Tensor:
         if self._device.type != "cuda":
             return tensor
         with torch.cuda.device(self._device):  # a new thread would pin through GPU 0

@@ -9,6 +9,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from cm.diffusion import schedules
+from cm.diffusion.codecs import Codec
+from cm.diffusion.condition import Condition
 from cm.diffusion.guidance import Guided
 from cm.diffusion.model import Model, Prediction
 from cm.diffusion.options import TASKS, Edit, Spec
@@ -32,15 +34,18 @@ def coarse_part(factor: int) -> Projection:
     return lambda x: F.interpolate(F.avg_pool2d(x, factor), scale_factor=factor)
 
 
-def constrained(denoiser: Denoiser, project: Projection, image: Tensor) -> Denoiser:
-    """A denoiser whose estimates agree with `image` in the projected part."""
-    known = project(image)
+def constrained(denoiser: Denoiser, project: Projection, image: Tensor, codec: Codec) -> Denoiser:
+    """A denoiser whose estimates, as pictures, agree with `image` in the projected part."""
 
     def denoise(x: Tensor, sigma: float, start: float) -> Prediction:
-        x0 = denoiser(x, sigma, start).x0
-        return Prediction(known + (x0 - project(x0)))
+        estimate = codec.decode(denoiser(x, sigma, start).x0)
+        return Prediction(codec.encode(_agreeing(estimate, project, image)))
 
     return denoise
+
+
+def _agreeing(pictures: Tensor, project: Projection, image: Tensor) -> Tensor:
+    return project(image) + (pictures - project(pictures))
 
 
 @torch.no_grad()
@@ -49,32 +54,31 @@ def edit(
     images: Tensor,
     options: Edit,
     ids: Sequence[int],
-    y: Tensor | None = None,
+    cond: Condition,
     repaint: Tensor | None = None,
 ) -> Tensor:
     """images: [B, C, H, W]; repaint: true where inpainting may change them.
 
     Interpolation takes [B, 2, C, H, W] pairs and returns [B·frames, C, H, W].
     """
-    spec, task = model.spec, options.task
+    spec, codec, task = model.spec, model.codec, options.task
     check(spec, options)
     if task == "interpolate":
-        return _interpolate(model, images, options, ids, y)
+        return _interpolate(model, images, options, ids, cond)
+    if task == "invert":
+        return _invert(model, images, options, cond)
     rng = Rng(options.seed, ids, images.device)
-    denoiser = Guided(model).bind(y, None, clip=True)
+    if task == "denoise":
+        return _denoise(model, images, options, cond, rng)
+    denoiser = Guided(model).bind(cond, clip=True)
 
     def draw(number: int) -> Tensor:
-        return rng.normal(f"draw {number}", images.shape[1:])
+        return rng.normal(f"draw {number}", spec.shape)
 
-    if task == "invert":
-        return _regenerate(model, _invert(model, images, options, y), options, y)
-    if task == "denoise":
-        sigma = _noise_level(images) if options.strength is None else options.strength
-        level = (images.new_zeros(len(images)) + sigma).clamp(min=schedules.sigma_range(spec)[0])
-        return model(images, level, y).x0.clamp(-1, 1)
     if task == "stroke":
         plan = _plan(spec, options.strength or 1.0, options.steps or _few(spec), "dpmpp")
-        return solve(denoiser, plan, draw, images + plan.sigmas[0] * draw(0))
+        noisy = codec.encode(images) + plan.sigmas[0] * draw(0)
+        return codec.pictures(solve(denoiser, plan, draw, noisy))
     project = grey_part if task == "colorize" else coarse_part(options.factor)
     if task == "inpaint":
         if repaint is None:
@@ -84,7 +88,8 @@ def edit(
     # diffusion model drift to the average, and so would wash out added detail and colour.
     sampler = "multistep" if task == "inpaint" else "ancestral"
     plan = _plan(spec, math.inf, options.steps or _STEPS, sampler)
-    return solve(constrained(denoiser, project, images), plan, draw)
+    result = codec.decode(solve(constrained(denoiser, project, images, codec), plan, draw))
+    return _agreeing(result, project, images)  # once more, because decoding is not exact
 
 
 def check(spec: Spec, options: Edit) -> None:
@@ -121,25 +126,25 @@ def _noise_level(images: Tensor) -> Tensor:
     return diagonal.abs().flatten(1).median(dim=1).values / 0.6745
 
 
-def _path(spec: Spec, options: Edit) -> Plan:
-    levels = schedules.karras_grid((options.steps or _STEPS) + 1, *schedules.sigma_range(spec))
-    return Plan("heun", tuple(levels.tolist()), 0.0)
+def _denoise(model: Model, images: Tensor, options: Edit, cond: Condition, rng: Rng) -> Tensor:
+    sigma = _noise_level(images) if options.strength is None else options.strength
+    level = images.new_zeros(len(images)) + sigma
+    level = level.clamp(min=schedules.sigma_range(model.spec)[0])
+    return model.codec.pictures(model.denoise(images, level, cond).x0)
 
 
-def _invert(model: Model, images: Tensor, options: Edit, y: Tensor | None) -> Tensor:
-    """The probability-flow ODE, from the image up. Clipping would make it irreversible."""
-    plan = _path(model.spec, options)
-    rising = replace(plan, sigmas=plan.sigmas[::-1])
-    return solve(Guided(model).bind(y, None, clip=False), rising, lambda _: images, images)
-
-
-def _regenerate(model: Model, x: Tensor, options: Edit, y: Tensor | None) -> Tensor:
-    denoiser = Guided(model).bind(y, None, clip=False)
-    return solve(denoiser, _path(model.spec, options), lambda _: x, x).clamp(-1, 1)
+def _invert(model: Model, images: Tensor, options: Edit, cond: Condition) -> Tensor:
+    """Up the probability-flow ODE and down again. Clipping would make it irreversible."""
+    low, high = schedules.sigma_range(model.spec)
+    falling = tuple(schedules.karras_grid((options.steps or _STEPS) + 1, low, high).tolist())
+    denoiser, x = Guided(model).bind(cond, clip=False), model.codec.encode(images)
+    for sigmas in (falling[::-1], falling):
+        x = solve(denoiser, Plan("heun", sigmas, 0.0), lambda _: images, x)
+    return model.codec.pictures(x)
 
 
 def _interpolate(
-    model: Model, pairs: Tensor, options: Edit, ids: Sequence[int], y: Tensor | None
+    model: Model, pairs: Tensor, options: Edit, ids: Sequence[int], cond: Condition
 ) -> Tensor:
     """Blend two pictures under one noise, the more of it the further from both, and denoise."""
     first, last = pairs.unbind(1)
@@ -149,5 +154,5 @@ def _interpolate(
         share = index / (options.frames - 1)
         strength = (options.strength or 1.5) * math.sin(math.pi * share)
         blend = torch.lerp(first, last, share)
-        frames.append(edit(model, blend, replace(stroke, strength=strength), ids, y))
+        frames.append(edit(model, blend, replace(stroke, strength=strength), ids, cond))
     return torch.stack([*frames, last], dim=1).flatten(0, 1)

@@ -6,8 +6,10 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from cm.diffusion.model import Model, Prediction, per_image
+from cm.diffusion.condition import Condition
+from cm.diffusion.model import Model, Prediction
 from cm.diffusion.options import Guidance, Spec
+from cm.diffusion.preconditioners import per_image
 from cm.diffusion.samplers import Denoiser
 from cm.errors import UserError
 
@@ -48,31 +50,28 @@ class Guided:
     classifier: Model | None = None
     classifier_scale: float = 1.0
 
-    def x0(
-        self, x: Tensor, sigma: Tensor, start: Tensor, y: Tensor | None, image: Tensor | None
-    ) -> Tensor:
+    def x0(self, x: Tensor, sigma: Tensor, start: Tensor, cond: Condition) -> Tensor:
         """The guided estimate where each sample has a level of its own, as in distillation."""
-        x0 = self.model(x, sigma, y, image).x0
+        x0 = self.model.denoise(x, sigma, cond).x0
         if self.guidance.guidance_scale == 1:
             return x0
         low, high = self._interval
         scale = torch.where((start > low) & (start <= high), self.guidance.guidance_scale, 1.0)
-        return torch.lerp(self._reference(x, sigma, y, image), x0, per_image(scale))
+        return torch.lerp(self._reference(x, sigma, cond), x0, per_image(scale))
 
-    def bind(self, y: Tensor | None, image: Tensor | None, clip: bool) -> Denoiser:
+    def bind(self, cond: Condition, clip: bool) -> Denoiser:
+        """With `clip`, each estimate is kept within the codec's bounds."""
         low, high = self._interval
 
         def denoise(x: Tensor, sigma: float, start: float) -> Prediction:
             level = x.new_full((len(x),), sigma)
-            x0, var_mix, _ = self.model(x, level, y, image)
+            x0, var_mix, _ = self.model.denoise(x, level, cond)
             active, grad = low < start <= high, None
             if active and self.guidance.guidance_scale != 1:
-                x0 = torch.lerp(
-                    self._reference(x, level, y, image), x0, self.guidance.guidance_scale
-                )
-            if active and self.classifier is not None and y is not None:
-                grad = self.classifier_scale * label_gradient(self.classifier, x, level, y)
-            return Prediction(x0.clamp(-1, 1) if clip else x0, var_mix, grad)
+                x0 = torch.lerp(self._reference(x, level, cond), x0, self.guidance.guidance_scale)
+            if active and self.classifier is not None and cond.y is not None:
+                grad = self.classifier_scale * label_gradient(self.classifier, x, level, cond.y)
+            return Prediction(self.model.codec.clamp(x0) if clip else x0, var_mix, grad)
 
         return denoise
 
@@ -80,12 +79,10 @@ class Guided:
     def _interval(self) -> tuple[float, ...]:
         return self.guidance.guidance_interval or (0, math.inf)
 
-    def _reference(
-        self, x: Tensor, sigma: Tensor, y: Tensor | None, image: Tensor | None
-    ) -> Tensor:
+    def _reference(self, x: Tensor, sigma: Tensor, cond: Condition) -> Tensor:
         if self.guide is not None:
-            return self.guide(x, sigma, y, image).x0
-        return self.model(x, sigma, None if y is None else torch.full_like(y, -1), image).x0
+            return self.guide.denoise(x, sigma, cond).x0
+        return self.model.denoise(x, sigma, cond.hidden()).x0
 
 
 def label_gradient(classifier: Model, x: Tensor, sigma: Tensor, y: Tensor) -> Tensor:

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from cm.diffusion import schedules
-from cm.diffusion.model import Prediction, per_image
+from cm.diffusion.model import Prediction
 from cm.diffusion.options import Spec
+from cm.diffusion.preconditioners import per_image
 from cm.diffusion.samplers import Denoiser
 
 _PIXELS = (1, 2, 3)

@@ -61,6 +61,14 @@ class Spec(Architecture):
         return (self.channels, *self.image_size)
 
     @property
+    def form(self) -> str:
+        """The name of its preconditioner."""
+        return "discrete" if self.discrete else "continuous"
+
+    def in_form(self, form: str) -> Self:
+        return dataclasses.replace(self, discrete=form == "discrete")
+
+    @property
     def labels(self) -> tuple[str, ...]:
         """The classes' names. The label table may have spare rows beyond them."""
         return self.class_names or tuple(map(str, range(self.num_classes)))

@@ -1,6 +1,5 @@
 """From a model's spec and the sampler flags to the noise levels that a sampler passes."""
 
-import math
 from collections.abc import Sequence
 from itertools import pairwise
 
@@ -8,6 +7,7 @@ import numpy as np
 
 from cm.diffusion import schedules
 from cm.diffusion.options import Solver, Spec
+from cm.diffusion.preconditioners import preconditioner_of
 from cm.diffusion.samplers import Plan
 from cm.errors import UserError
 from cm.flags import spell
@@ -26,6 +26,13 @@ def default_sampler(spec: Spec, solver: Solver) -> str:
     return "ddpm" if solver.timestep_respacing else "dpmpp"
 
 
+def on_timesteps(spec: Spec, sampler: str, solver: Solver) -> bool:
+    """Whether the levels are a discrete-time model's own, rather than a grid."""
+    if not spec.discrete or sampler in ("onestep", "multistep", "progdist"):
+        return False
+    return sampler in ("ddpm", "ddim") or bool(solver.timestep_respacing)
+
+
 def plan(spec: Spec, solver: Solver) -> Plan:
     """Resolve the defaults, and refuse what cannot run."""
     name = default_sampler(spec, solver) if solver.sampler == "auto" else solver.sampler
@@ -37,6 +44,7 @@ def plan(spec: Spec, solver: Solver) -> Plan:
             "For this one use --steps, and --sampler ancestral for a stochastic sampler."
         )
     low, high = schedules.sigma_range(spec)
+    preconditioner = preconditioner_of(spec)
     sigmas: Sequence[float]
     if name == "onestep":
         sigmas = [high, 0]
@@ -50,13 +58,13 @@ def plan(spec: Spec, solver: Solver) -> Plan:
         sigmas = schedules.karras_grid(
             (solver.steps or spec.scales or OPENAI_STEPS) + 1, low, high
         ).tolist()
-    elif spec.discrete and (name in ("ddpm", "ddim") or solver.timestep_respacing):
+    elif on_timesteps(spec, name, solver):
         kept = schedules.kept_timesteps(spec.diffusion_steps, _respacing(spec, solver))
         sigmas = [*schedules.discrete_sigmas(spec)[kept][::-1], 0]
         high = sigmas[0]
     else:
-        sigmas = [*schedules.karras_grid(solver.steps or _FAST_STEPS, low, high), 0]
-    scale = math.hypot(1, high) if spec.discrete else high
+        sigmas = [*preconditioner.levels(solver.steps or _FAST_STEPS), 0]
+    scale = preconditioner.start_scale(high)
     return Plan(name, tuple(map(float, sigmas)), float(scale), solver, low, spec.sigma_small)
 
 

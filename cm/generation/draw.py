@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 from cm import rng
 from cm.data.dataset import shuffled
+from cm.diffusion.condition import Condition
 from cm.diffusion.guidance import Guided
 from cm.diffusion.options import Spec
 from cm.diffusion.samplers import Plan, solve
@@ -46,19 +48,22 @@ def labels_for(spec: Spec, wanted: Sequence[str], seed: int, ids: Sequence[int])
     return np.array(shuffled(rng.derive(seed, "label"), len(spec.labels), ids), np.int64)
 
 
+def labelled(labels: Labels | None) -> Condition:
+    return Condition(None if labels is None else torch.from_numpy(labels))
+
+
 def draw(
     guided: Guided,
     plan: Plan,
     seed: int,
     ids: Sequence[int],
-    labels: Labels | None,
-    image: Tensor | None = None,
+    cond: Condition,
+    noise: Tensor | None = None,
 ) -> Tensor:
-    """[B, C, H, W] in [-1, 1], on the model's device."""
+    """[B, C, H, W] pictures in [-1, 1], on the model's device. `noise` replaces the first draw."""
     model = guided.model
     streams = rng.Rng(seed, ids, model.device)
-    y = None if labels is None else rng.upload(labels, model.device)
-    image = None if image is None else rng.upload(image, model.device)
-    denoiser = guided.bind(y, image, plan.solver.clip_denoised)
-    x = solve(denoiser, plan, lambda n: streams.normal(f"draw {n}", model.spec.shape))
-    return x.clamp(-1, 1)
+    denoiser = guided.bind(cond.to(model.device), plan.solver.clip_denoised)
+    start = None if noise is None else plan.start_scale * rng.upload(noise, model.device)
+    x = solve(denoiser, plan, lambda n: streams.normal(f"draw {n}", model.spec.shape), start)
+    return model.codec.pictures(x)

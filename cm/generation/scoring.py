@@ -5,7 +5,7 @@ from cm.data.loader import share
 from cm.diffusion.guidance import Guided
 from cm.diffusion.options import Spec
 from cm.diffusion.samplers import Plan
-from cm.generation.draw import draw, labels_for
+from cm.generation.draw import draw, labelled, labels_for
 from cm.generation.outputs import to_bytes
 from cm.metrics import features, summary
 from cm.metrics.options import Features
@@ -26,7 +26,7 @@ class Scorer:
         parts = (mine[i : i + self._batch_size] for i in range(0, len(mine), self._batch_size))
         spec = guided.model.spec
         batches = (
-            to_bytes(draw(guided, plan, seed, ids, labels_for(spec, wanted, seed, ids)))
+            to_bytes(draw(guided, plan, seed, ids, labelled(labels_for(spec, wanted, seed, ids))))
             for ids in parts
         )
         samples = summary.summarize(batches, self._extractor, keep=1)

@@ -1,1 +1,1 @@
-"""Training methods: modules that turn a batch into per-sample losses, and their stages."""
+"""Training methods: a row of `table.py` and a file each, and the losses that they share."""

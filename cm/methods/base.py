@@ -3,13 +3,17 @@
 import copy
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from cm.data.dataset import Batch
 from cm.diffusion.model import Model
+from cm.diffusion.options import Spec
+from cm.diffusion.preconditioners import per_image
+from cm.flags import Options
 from cm.rng import Rng
 
 
@@ -59,6 +63,56 @@ class Stage:
     inherits: tuple[str, ...] = ()
 
 
+class Recipe:
+    """Turns a method's flags into the stages of a run.
+
+    `options` holds the groups that the method's row lists and no others, so it cannot read a flag
+    that it has not declared.
+    """
+
+    anneals_each_stage = False
+    """Whether --lr_anneal_steps measures a stage, rather than ending the run."""
+
+    def __init__(self, options: Options) -> None:
+        self.options = options
+
+    def stages(self, steps: int) -> list[Stage]:
+        """The whole run. Flags that don't fit together are refused here."""
+        raise NotImplementedError
+
+    def derived(self, steps: int, few_step: bool, stated: Mapping[str, Any]) -> dict[str, Any]:
+        """Defaults that follow from the steps after pre-training, or from a `few_step` start.
+
+        They are stored with the run, so they hold if it is extended.
+        """
+        return {}
+
+    def idle(self, spec: Spec) -> dict[str, str]:
+        """The flags of its groups that have no effect with these values, each with the reason."""
+        return {}
+
+    @property
+    def needs_teacher(self) -> bool:
+        return False
+
+
+class OwnObjective(Recipe):
+    """One stage of an objective that the user brings."""
+
+    def __init__(self, make: Callable[[Model], Objective], options: Options) -> None:
+        super().__init__(options)
+        self.make = make
+
+    def stages(self, steps: int) -> list[Stage]:
+        return [Stage("train", steps, lambda model, _: self.make(model))]
+
+
+def becomes(model: Model, kind: str, boundary: bool = False, scales: int = 0) -> Model:
+    """Record in its spec what a stage turns the model into."""
+    model.spec = replace(model.spec, kind=kind, boundary=boundary, scales=scales)
+    return model
+
+
 def frozen(model: Model) -> Model:
     """A copy that takes no gradient."""
     return copy.deepcopy(model).requires_grad_(False)
@@ -73,7 +127,11 @@ def log_normal(rng: Rng, mean: float, std: float) -> Tensor:
     return (mean + std * rng.normal("sigma")).exp()
 
 
-def level_weight(schedule: str, sigma: Tensor, gap: Tensor, sigma_data: float) -> Tensor:
+def noised(x0: Tensor, sigma: Tensor, rng: Rng) -> Tensor:
+    return x0 + per_image(sigma) * rng.normal("noise", x0.shape[1:])
+
+
+def level_weight(schedule: str, sigma: Tensor, gap: Tensor, model: Model) -> Tensor:
     """--weight_schedule."""
     snr = sigma**-2
     match schedule:
@@ -82,7 +140,7 @@ def level_weight(schedule: str, sigma: Tensor, gap: Tensor, sigma_data: float) -
         case "snr+1":
             return snr + 1
         case "karras":
-            return snr + sigma_data**-2
+            return model.preconditioner.loss_weight(sigma)
         case "truncated-snr":
             return snr.clamp(min=1)
         case "gap":

@@ -6,14 +6,18 @@ import torch
 from torch import Tensor
 
 from cm.data.dataset import Batch
-from cm.diffusion.model import Model, per_image
-from cm.diffusion.options import Guidance
+from cm.diffusion.guidance import Guided
+from cm.diffusion.model import Model
+from cm.diffusion.preconditioners import per_image
+from cm.flags import Options
 from cm.methods.base import level_weight, same_dropout
-from cm.methods.curricula import Pairs
 from cm.methods.distances import Distance
-from cm.methods.options import Method
+from cm.methods.options import Loss, Weighting
 from cm.methods.teacher import Taught
 from cm.rng import Rng
+
+Pairs = Callable[[Rng, int], tuple[Tensor, Tensor]]
+"""From the step to [B] levels and their lower neighbours."""
 
 
 class Consistency(Taught):
@@ -26,37 +30,35 @@ class Consistency(Taught):
     def __init__(
         self,
         model: Model,
-        method: Method,
+        options: Options,
         pairs: Pairs,
-        teacher: Model | None,
-        guidance: Guidance,
-        guide: Model | None,
+        teacher: Guided | None = None,
+        *,
         target: Model | None = None,
         target_rate: Callable[[int], float] = lambda step: 0.0,
         second_order: bool = False,
     ) -> None:
-        super().__init__(model, teacher, guidance, guide)
-        self.weight_schedule, self.distance = method.weight_schedule, Distance(method)
+        super().__init__(model, teacher)
+        self.weight_schedule = options[Weighting].weight_schedule
+        self.distance = Distance(options[Loss])
         self.pairs, self.target, self.target_rate = pairs, target, target_rate
         self.second_order = second_order
 
     def forward(self, batch: Batch, rng: Rng, step: int) -> dict[str, Tensor]:
-        sigma, lower = self.pairs(rng, step)
+        (sigma, lower), cond = self.pairs(rng, step), batch.cond
         noise = rng.normal("noise", batch.x.shape[1:])
         x = batch.x + per_image(sigma) * noise
         with torch.no_grad(), same_dropout(x.device):
             if self.teacher is None:
                 neighbour = batch.x + per_image(lower) * noise
             else:
-                neighbour = (self.heun if self.second_order else self.euler)(x, sigma, lower, batch)
+                neighbour = (self.heun if self.second_order else self.euler)(x, sigma, lower, cond)
             # f(x, 0) = x, but ln 0 would poison the pass, so those rows get a dummy level.
             target = self.model if self.target is None else self.target
-            aim = target(neighbour, torch.where(lower > 0, lower, sigma), batch.y, batch.image).x0
+            aim = target.denoise(neighbour, torch.where(lower > 0, lower, sigma), cond).x0
             aim = torch.where(per_image(lower > 0), aim, neighbour)
-        distance = self.distance(self.model(x, sigma, batch.y, batch.image).x0, aim)
-        weight = level_weight(
-            self.weight_schedule, sigma, sigma - lower, self.model.spec.sigma_data
-        )
+        distance = self.distance(self.model.denoise(x, sigma, cond).x0, aim)
+        weight = level_weight(self.weight_schedule, sigma, sigma - lower, self.model)
         return {"loss": weight * distance, "_quantile": quantile(sigma)}
 
     @torch.no_grad()

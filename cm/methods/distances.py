@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from cm.methods.lpips import Lpips
-from cm.methods.options import Method
+from cm.methods.options import Loss
 
 PIXELS = (1, 2, 3)
 
@@ -18,10 +18,10 @@ def squared_error(a: Tensor, b: Tensor) -> Tensor:
 class Distance(nn.Module):
     """--loss_norm."""
 
-    def __init__(self, method: Method) -> None:
+    def __init__(self, loss: Loss) -> None:
         super().__init__()
-        self.name, self.huber_c = method.loss_norm, method.huber_c
-        self.lpips = Lpips(method.lpips_weights) if self.name == "lpips" else None
+        self.name, self.huber_c = loss.loss_norm, loss.huber_c
+        self.lpips = Lpips(loss.lpips_weights) if self.name == "lpips" else None
 
     def forward(self, a: Tensor, b: Tensor) -> Tensor:
         if self.lpips is not None:

@@ -1,8 +1,14 @@
 """Draws timesteps evenly, or by the loss's second moment (Nichol and Dhariwal 2021, eq. 18)."""
 
+from collections.abc import Mapping
+
 import torch
 from torch import Tensor, nn
 
+from cm.diffusion.likelihood import Chain
+from cm.diffusion.model import Model
+from cm.methods.base import Objective
+from cm.methods.options import Timing
 from cm.rng import Rng
 
 _KEPT, _FLOOR = 10, 0.001
@@ -43,3 +49,18 @@ class Timesteps(nn.Module):
         self.history[torch.where(end - place <= _KEPT, t, self.count), slot] = losses[order]
         self.history[-1].zero_()
         self.counts.index_add_(0, t, torch.ones_like(t))
+
+
+class OnTimesteps(Objective):
+    """An objective that draws its noise levels from a discrete-time model's table."""
+
+    def __init__(self, model: Model, timing: Timing) -> None:
+        super().__init__(model)
+        self.chain = Chain(model.spec, timing.timestep_respacing)
+        aware = timing.schedule_sampler == "loss-second-moment"
+        self.timesteps = Timesteps(len(self.chain), aware)
+        self.observes = ("_t", "_unweighted") if aware else ()
+
+    def after_step(self, step: int, observed: Mapping[str, Tensor]) -> None:
+        if self.observes:
+            self.timesteps.record(observed["_t"].long(), observed["_unweighted"])

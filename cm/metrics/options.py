@@ -13,7 +13,9 @@ class Features:
         "inception",
         "inception, a Hub model such as facebook/dinov2-small, or a torch.export file of your own",
     )
-    inception_weights: str = flag("", "a local copy of torch-fidelity's Inception weights")
+    inception_weights: str = flag(
+        "", "a local copy of torch-fidelity's Inception weights", only=("inception",)
+    )
 
 
 @dataclass(frozen=True)

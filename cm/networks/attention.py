@@ -3,17 +3,31 @@
 from functools import cache
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from cm import log
 from cm.errors import UserError
-from cm.networks.adm.norm import wants_plain
 from cm.networks.cpu_attention import BlockedAttention
 
 # Up to here, in half precision, matrix products beat the CPU's fused kernel.
 _CPU_MATMUL_POSITIONS = 256
+
+
+class Attention(nn.Module):
+    """A layer without weights. A network's driver chooses its `kernel`."""
+
+    plain = False
+
+    def __init__(self, width: int, heads: int, part_major: bool = True) -> None:
+        super().__init__()
+        self.heads, self.head_size, self.part_major = heads, width // heads, part_major
+        self.kernel = "fused"
+
+    def forward(self, qkv: Tensor) -> Tensor:
+        """[B, P, 3C] to [B, P, C]."""
+        return attend(qkv, self.heads, self.part_major, "standard" if self.plain else self.kernel)
 
 
 def split_heads(qkv: Tensor, heads: int, part_major: bool) -> tuple[Tensor, ...]:
@@ -27,10 +41,9 @@ def attend(qkv: Tensor, heads: int, part_major: bool, kernel: str) -> Tensor:
     """[B, P, 3C] to [B, P, C], with a `kernel` from `choose_kernel`."""
     q, k, v = split_heads(qkv, heads, part_major)
     short = kernel == "cpu" and q.shape[2] <= _CPU_MATMUL_POSITIONS
-    plain = wants_plain() or torch.compiler.is_compiling()
-    if short and not plain and q.requires_grad and not q.is_meta:
+    if short and not torch.compiler.is_compiling() and q.requires_grad and not q.is_meta:
         out = BlockedAttention.apply(q, k, v)
-    elif kernel == "standard" or wants_plain() or (short and not q.is_meta):
+    elif kernel == "standard" or (short and not q.is_meta):
         out = ((q * q.shape[3] ** -0.5) @ k.mT).softmax(-1) @ v
     elif q.is_meta:  # memory planning: a kernel that keeps no attention matrix, like the GPU's
         out = torch.ops.aten._scaled_dot_product_flash_attention(q, k, v)[0]

@@ -1,10 +1,20 @@
 """diffusers' UNet2DModel behind the call that cm's models make."""
 
-import json
+from __future__ import annotations
 
+import json
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import torch
 from torch import Tensor, nn
 
-from cm.errors import require
+from cm.errors import UserError, require
+from cm.networks.driver import Driver
+from cm.networks.options import Runtime, check_size
+
+if TYPE_CHECKING:
+    from cm.diffusion.options import Spec
 
 
 class DiffusersUNet(nn.Module):
@@ -18,3 +28,35 @@ class DiffusersUNet(nn.Module):
 
     def forward(self, x: Tensor, t: Tensor, y: Tensor | None = None) -> Tensor:
         return self.unet(x, t, class_labels=y if self.labelled else None, return_dict=False)[0]
+
+
+class DiffusersDriver(Driver):
+    label_table = "unet.class_embedding.weight"
+
+    def build(self, spec: Spec, factory: object) -> nn.Module:
+        return DiffusersUNet(spec.network_config)
+
+    def refitted(self, old: Spec, new: Spec) -> Spec:
+        if new.label_dropout:
+            raise UserError("A diffusers network has no empty label. Drop --label_dropout.")
+        config = json.loads(old.network_config)
+        check_size(new.image_size, 2 ** (len(config["block_out_channels"]) - 1))
+        height, width = new.image_size
+        config |= {
+            "sample_size": height if height == width else (height, width),
+            "in_channels": new.channels + new.cond_channels,
+            "out_channels": new.channels * (1 + new.learn_sigma),
+            "num_class_embeds": new.num_classes or None,
+            "dropout": new.dropout,
+        }
+        return replace(new, network_config=json.dumps(config))
+
+    def idle(self, spec: Spec) -> dict[str, str]:
+        return {"attention": super().idle(spec)["attention"]}
+
+    def configure(
+        self, net: nn.Module, runtime: Runtime, dtype: torch.dtype, device: torch.device
+    ) -> None:
+        assert isinstance(net, DiffusersUNet)
+        if runtime.use_checkpoint:
+            net.unet.enable_gradient_checkpointing()

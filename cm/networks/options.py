@@ -148,3 +148,15 @@ class Runtime:
     compile: bool = flag(False, "run the network through torch.compile; slow to start")
     use_checkpoint: bool = flag(False, "recompute activations in the backward pass to save memory")
     deterministic: bool = flag(False, "use only GPU kernels that repeat bit for bit; slower")
+
+    def wanted_precision(self, on_gpu: bool) -> str:
+        """--precision and --use_fp16 as one. auto is left for the hardware to decide."""
+        if self.use_fp16 is None:
+            return self.precision
+        if self.precision == "auto":
+            return "fp32" if not self.use_fp16 else "fp16" if on_gpu else "auto"
+        if self.use_fp16 != (self.precision == "fp16"):
+            raise UserError(
+                f"--use_fp16 {self.use_fp16} contradicts --precision {self.precision}. Drop one."
+            )
+        return self.precision

@@ -1,4 +1,4 @@
-"""Applies the speed flags to torch and to a network."""
+"""Applies the speed flags to torch itself."""
 
 import ctypes
 import os
@@ -7,14 +7,8 @@ import shutil
 from functools import cache
 
 import torch
-from torch import nn
 
-from cm import log
 from cm.errors import UserError
-from cm.networks.adm.blocks import AttentionBlock, Conv, Pointwise
-from cm.networks.adm.unet import Encoder
-from cm.networks.attention import choose_kernel
-from cm.networks.diffusers import DiffusersUNet
 from cm.networks.options import Runtime
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -30,16 +24,7 @@ def has_bf16(device: torch.device) -> bool:
 
 def precision(runtime: Runtime, device: torch.device) -> str:
     """Resolve --precision and --use_fp16 to a key of DTYPES."""
-    name = runtime.precision
-    if runtime.use_fp16 is not None:
-        if name != "auto" and runtime.use_fp16 != (name == "fp16"):
-            raise UserError(
-                f"--use_fp16 {runtime.use_fp16} contradicts --precision {name}. Drop one."
-            )
-        if runtime.use_fp16 and device.type == "cpu" and name == "auto":
-            log.notice("--use_fp16 True has no effect on a CPU; --precision fp16 forces it.")
-        elif name == "auto":
-            name = "fp16" if runtime.use_fp16 else "fp32"
+    name = runtime.wanted_precision(on_gpu=device.type != "cpu")
     if name == "auto":
         name = "bf16" if has_bf16(device) else "fp32"
     return name
@@ -69,43 +54,11 @@ def _keep_freed_memory() -> None:
         mallopt(mmap_threshold, 2**25)  # the largest that glibc takes
 
 
-def configure(net: nn.Module, runtime: Runtime, dtype: torch.dtype, device: torch.device) -> None:
-    """Set a network's precision, attention kernel and recomputation."""
-    if isinstance(net, Encoder):
-        net.dtype, net.recompute = dtype, runtime.use_checkpoint
-        for block in net.modules():
-            if isinstance(block, AttentionBlock):
-                block.kernel = choose_kernel(runtime.attention, device, dtype, block.head_size)
-        return
-    if runtime.attention != "auto":
-        log.notice("--attention has no effect on a network that is not cm's own.")
-    if runtime.use_checkpoint and isinstance(net, DiffusersUNet):
-        net.unet.enable_gradient_checkpointing()
-    elif runtime.use_checkpoint:
-        log.notice("--use_checkpoint has no effect on your own network.")
-
-
-def compile_network(net: nn.Module, device: torch.device, cuda_graphs: bool = False) -> None:
-    """Apply --compile. The work is done at the first call."""
+def check_compiler(device: torch.device) -> None:
+    """Refuse --compile now, where the first call would fail."""
     compiler = os.environ.get("CXX", _CPP_COMPILERS.get(platform.system(), "g++"))
     if device.type == "cpu" and not shutil.which(compiler):
         raise UserError(
             f"--compile True needs a C++ compiler on a CPU, and {compiler} was not found. "
             "Install it, set CXX to another, or drop --compile."
         )
-    if device.type == "cpu" and isinstance(net, Encoder):
-        # It is channels-last already, and the layout pass would transpose its [B, H, W, C] views.
-        # Each batch size gets its own code: torch fails to build the norm's for a variable one.
-        net.compile(dynamic=False, options={"layout_optimization": False})
-    else:
-        net.compile(mode="reduce-overhead" if cuda_graphs and device.type == "cuda" else None)
-
-
-def store_in_compute_type(net: nn.Module) -> None:
-    """Keep a frozen network's weights in the type they are used in: same results, less memory."""
-    if isinstance(net, Encoder):
-        trunk = [*net.input_blocks[1:], net.middle_block, *getattr(net, "output_blocks", [])]
-        for block in trunk:
-            for layer in block.modules():
-                if isinstance(layer, Conv | Pointwise):
-                    layer.to(net.dtype)

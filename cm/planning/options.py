@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 from cm.data.options import Data
-from cm.diffusion.options import Guidance, Spec
+from cm.diffusion.options import Spec
 from cm.flags import flag
-from cm.methods.options import Method
+from cm.methods import table as methods
 from cm.metrics.options import Features
 from cm.networks.options import POOLS, Runtime
 from cm.planning.presets import PRESETS
@@ -83,7 +83,6 @@ class Classifying:
 
     classifier_pool: str = flag("attention", "the head", choices=POOLS)
     val_data_dir: str = flag("", "images for one validation batch every --eval_interval steps")
-    noised: bool = flag(True, "train on noised images, as guidance needs")
     anneal_lr: bool = flag(False, "let the learning rate fall to 0 over the run")
 
 
@@ -107,4 +106,4 @@ class SubjectTuning:
     )
 
 
-GROUPS = (Run, Data, Method, Spec, Guidance, Optimization, Reporting, Features, Runtime)
+GROUPS = (Run, Data, *methods.GROUPS, Spec, Optimization, Reporting, Features, Runtime)

@@ -1,4 +1,4 @@
-"""Builds a job's model, and each stage's objective around it."""
+"""Builds a plan's model, and each stage's objective around it."""
 
 from dataclasses import replace
 
@@ -6,43 +6,45 @@ import torch
 
 from cm import rng
 from cm.checkpoints.finetune import transplant
-from cm.checkpoints.weights import Weights
 from cm.diffusion.model import Model
 from cm.methods.base import Helpers, Objective, Stage
-from cm.networks.runtime import compile_network, store_in_compute_type
-from cm.training.job import Job
+from cm.planning.train_plan import TrainPlan
+from cm.training.materials import Materials, Start
 
 
-def first_model(job: Job, device: torch.device) -> Model:
-    if job.base is not None and (job.saved or not job.run.init_from):
-        return replace(job.base, spec=job.spec).model(device, job.task.network)
+def first_model(plan: TrainPlan, materials: Materials, start: Start, device: torch.device) -> Model:
+    if start.base is not None and (start.saved or not plan.run.init_from):
+        return replace(start.base, spec=plan.spec).model(device, materials.network)
     with torch.random.fork_rng([]):
-        torch.default_generator.manual_seed(rng.derive(job.run.seed, "weights"))
-        model = Model(job.spec, job.task.network)
-    if job.base is not None:
-        transplant(job.base, model, job.task.relatives)
+        torch.default_generator.manual_seed(rng.derive(plan.run.seed, "weights"))
+        model = Model(plan.spec, materials.network)
+    if start.base is not None:
+        transplant(start.base, model, materials.data.relatives)
     return model.to(device)
 
 
-def helper(job: Job, found: Weights, device: torch.device) -> Model:
-    return found.model(device, job.task.network).requires_grad_(False)
+def helpers(materials: Materials, start: Start, device: torch.device) -> dict[str, Model]:
+    return {
+        role: found.model(device, materials.network).requires_grad_(False)
+        for role, found in start.helpers.items()
+    }
 
 
 def objective(
-    job: Job, stage: Stage, model: Model, helpers: Helpers, device: torch.device
+    plan: TrainPlan, stage: Stage, model: Model, helpers: Helpers, device: torch.device
 ) -> Objective:
     """Set up for `device`, though a model without data stays where it is."""
     with torch.random.fork_rng([]):
-        torch.default_generator.manual_seed(rng.derive(job.run.seed, f"stage {stage.name}"))
+        torch.default_generator.manual_seed(rng.derive(plan.run.seed, f"stage {stage.name}"))
         made = stage.make(model, helpers).to(model.device)
     for name, child in made.named_children():
         if isinstance(child, Model):
-            child.configure(job.runtime, device)
+            child.configure(plan.runtime, device)
             # The target is a moving average, whose small steps half precision would round away.
-            if job.optimization.low_memory and name in ("teacher", "guide"):
-                store_in_compute_type(child.net)
-            if job.runtime.compile and child.device == device:
-                compile_network(child.net, device)
+            if plan.optimization.low_memory and name in ("teacher", "guide"):
+                child.store_in_compute_type()
+            if plan.runtime.compile and child.device == device:
+                child.compile_network()
     return made.train()
 
 

@@ -1,6 +1,5 @@
 """Moving averages of the weights: on the device or the host, whole or split over the ranks."""
 
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
@@ -11,31 +10,13 @@ from torch import Tensor, nn
 from cm import dist_util
 from cm.checkpoints import power_ema
 from cm.checkpoints.weights import IMMATURE, on_host
-from cm.errors import UserError
-
-
-def canonical(rate: str) -> str:
-    """As it appears in file names."""
-    power = rate.startswith(power_ema.PREFIX)
-    try:
-        value = float(rate.removeprefix(power_ema.PREFIX))
-    except ValueError:
-        value = math.nan
-    if not (0.001 <= value <= power_ema.WIDEST if power else 0 <= value < 1):
-        raise UserError(
-            f"--ema_rate takes rates from 0 to below 1, or power0.001 to power{power_ema.WIDEST}, "
-            f"not {rate!r}."
-        )
-    return f"{power_ema.PREFIX * power}{value}"
 
 
 def decay(rate: str, count: int) -> float:
     """The old average's share in update number `count`."""
     if not rate.startswith(power_ema.PREFIX):
         return float(rate)
-    return float(
-        (1 - 1 / count) ** (power_ema.exponent(float(rate.removeprefix(power_ema.PREFIX))) + 1)
-    )
+    return float((1 - 1 / count) ** (power_ema.exponent(power_ema.width(rate)) + 1))
 
 
 class Averages:

@@ -19,8 +19,8 @@ from cm.errors import UserError
 from cm.methods.base import Objective, Stage
 from cm.networks.runtime import precision
 from cm.planning.options import Optimization
+from cm.planning.train_plan import TrainPlan
 from cm.training.ema import Averages
-from cm.training.job import Job
 from cm.training.meter import Meter
 from cm.training.optimizer import Optimizer, inner_matrices
 
@@ -38,11 +38,13 @@ def learning_rate(options: Optimization, stage: Stage, step: int) -> float:
 class Learner:
     """`skipped` (non-finite updates in a row) and fp16's `log_scale` stay on the device."""
 
-    def __init__(self, job: Job, stage: Stage, objective: Objective, microbatch: int) -> None:
-        self.job, self.stage, self.objective, self.microbatch = job, stage, objective, microbatch
-        self.device, options = objective.model.device, job.optimization
+    def __init__(
+        self, plan: TrainPlan, stage: Stage, objective: Objective, microbatch: int
+    ) -> None:
+        self.plan, self.stage, self.objective, self.microbatch = plan, stage, objective, microbatch
+        self.device, options = objective.model.device, plan.optimization
         self.params = {n: p for n, p in objective.named_parameters() if p.requires_grad}
-        ranks, compute = dist_util.world_size(), precision(job.runtime, self.device)
+        ranks, compute = dist_util.world_size(), precision(plan.runtime, self.device)
         self.sharded = options.shard_state and ranks > 1
         self._wrapped: nn.Module = objective
         if ranks > 1:
@@ -76,14 +78,14 @@ class Learner:
         )
         self.skipped = torch.zeros((), device=self.device)
         # A mean over n values gives each a gradient of about 1/n, which fp16 must not flush to 0.
-        values = job.batch(stage) * math.prod(job.spec.shape)
+        values = plan.batch(stage) * math.prod(plan.spec.shape)
         self.scaled = compute == "fp16"
         self.log_scale = torch.full((), min(16.0, math.log2(values) - 3), device=self.device)
 
     def update(self, batch: Batch, positions: range, first: int, step: int, meter: Meter) -> None:
         """One update from this rank's `positions` of the global batch that starts at `first`."""
         observed = {
-            n: torch.zeros(self.job.batch(self.stage), device=self.device)
+            n: torch.zeros(self.plan.batch(self.stage), device=self.device)
             for n in self.objective.observes
         }
         if self._unsettled:
@@ -100,12 +102,14 @@ class Learner:
             torch._foreach_mul_(grads, 2**-self.log_scale)
         norm = nn.utils.get_total_norm(grads)
         bad = (~norm.isfinite()).float()
-        self._stepper.param_groups[0]["lr"] = learning_rate(self.job.optimization, self.stage, step)
+        self._stepper.param_groups[0]["lr"] = learning_rate(
+            self.plan.optimization, self.stage, step
+        )
         self.optimizer.found_inf, self.optimizer.count = bad, step + 1
         self._stepper.step()
         self.skipped = (self.skipped + 1) * bad
         if self.scaled:
-            self.log_scale += (1 - bad) * self.job.optimization.fp16_scale_growth - bad
+            self.log_scale += (1 - bad) * self.plan.optimization.fp16_scale_growth - bad
         meter.add_norm(norm)
         self.averages.update(step + 1)
         self.objective.after_step(
@@ -117,7 +121,7 @@ class Learner:
     ) -> Iterator[tuple[range, Mapping[str, Tensor]]]:
         """Gradients of the global batch's mean loss. A rank without samples adds zeros."""
         self._stepper.zero_grad(set_to_none=self._wrapped is self.objective)  # else bucket views
-        scale: Any = dist_util.world_size() / self.job.batch(self.stage) if positions else 0.0
+        scale: Any = dist_util.world_size() / self.plan.batch(self.stage) if positions else 0.0
         scale = scale * 2**self.log_scale if self.scaled else scale
         for start in range(0, len(batch.x), self.microbatch):
             part = batch.rows(start, start + self.microbatch)
@@ -130,7 +134,7 @@ class Learner:
                 if early and isinstance(wrapped, DistributedDataParallel)
                 else nullcontext()
             ):
-                terms = wrapped(part, rng.Rng(self.job.run.seed, ids, self.device), step)
+                terms = wrapped(part, rng.Rng(self.plan.run.seed, ids, self.device), step)
                 loss = terms.get("loss") if isinstance(terms, dict) else None
                 if loss is None or loss.shape != (len(ids),):
                     raise UserError(
@@ -145,4 +149,4 @@ class Learner:
         generator = (
             torch.cuda.default_generators[self.device.index] if on_gpu else torch.default_generator
         )
-        generator.manual_seed(rng.derive(self.job.run.seed, f"dropout {position}"))
+        generator.manual_seed(rng.derive(self.plan.run.seed, f"dropout {position}"))

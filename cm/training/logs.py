@@ -42,7 +42,7 @@ class RunLog:
     """Files of a remote run grow in a local folder, and `upload` copies them."""
 
     def __init__(self, folder: str, local: str, wanted: list[str], step: int) -> None:
-        self._folder, self._local, self._wanted = folder, local, wanted
+        self.folder, self._local, self._wanted = folder, local, wanted
         self._suffix = f"-rank{dist_util.rank():03d}" if dist_util.rank() else ""
         self._columns: list[str] = []
         for name in (
@@ -92,8 +92,8 @@ class RunLog:
     def upload(self) -> None:
         if self._board:
             self._board.flush()
-        for name in storage.walk(self._local) if self._local != self._folder else ():
-            storage.copy(os.path.join(self._local, name), storage.join(self._folder, name))
+        for name in storage.walk(self._local) if self._local != self.folder else ():
+            storage.copy(os.path.join(self._local, name), storage.join(self.folder, name))
 
     def close(self) -> None:
         if self._board:

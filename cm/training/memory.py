@@ -15,12 +15,12 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from cm import dist_util, log
 from cm.data.dataset import Batch
-from cm.diffusion.model import Model
+from cm.diffusion.model import Model, NetworkFactory
 from cm.diffusion.options import Spec
 from cm.methods.base import Stage
+from cm.planning.train_plan import FOREVER, TrainPlan
 from cm.rng import Rng
 from cm.training import build
-from cm.training.job import FOREVER, Job
 from cm.training.optimizer import inner_matrices
 
 _USABLE = 0.8  # the rest is for the allocator's gaps, the libraries' workspaces and the context
@@ -69,17 +69,19 @@ class _Watermark(TorchDispatchMode):
         self.peak = max(self.peak, self.live)
 
 
-def estimate(job: Job, stage: Stage, microbatch: int, ranks: int) -> Estimate:
+def estimate(
+    plan: TrainPlan, network: NetworkFactory | None, stage: Stage, microbatch: int, ranks: int
+) -> Estimate:
     def ghost(spec: Spec) -> Model:
         with _META:
-            return Model(spec, job.task.network)
+            return Model(spec, network)
 
-    device, options, spec = dist_util.dev(), job.optimization, job.spec
-    helpers = {role: ghost(found.spec).requires_grad_(False) for role, found in job.helpers.items()}
-    objective = build.objective(job, stage, ghost(spec), helpers, device)
+    device, options, spec = dist_util.dev(), plan.optimization, plan.spec
+    helpers = {role: ghost(its).requires_grad_(False) for role, its in plan.helpers.items()}
+    objective = build.objective(plan, stage, ghost(spec), helpers, device)
     params = [p for p in objective.parameters() if p.requires_grad]
     # Gradients outlive a pass when they accumulate or are bucket views; else they are in the trace.
-    lasting = ranks > 1 or microbatch < job.batch(stage)
+    lasting = ranks > 1 or microbatch < plan.batch(stage)
     for param in params if lasting else ():
         param.grad = torch.empty_like(param)
     batch = Batch(
@@ -127,17 +129,17 @@ def capacity() -> int:
     return int(total / 2 / dist_util.job.ranks_here)
 
 
-def microbatch(job: Job, stage: Stage, ranks: int) -> int:
+def microbatch(plan: TrainPlan, network: NetworkFactory | None, stage: Stage, ranks: int) -> int:
     """Resolve --microbatch. All ranks must call."""
-    most = -(-job.batch(stage) // ranks)
-    if job.run.microbatch != "auto":
-        wanted = int(job.run.microbatch)
+    most = -(-plan.batch(stage) // ranks)
+    if plan.run.microbatch != "auto":
+        wanted = int(plan.run.microbatch)
         return most if wanted < 0 else min(most, max(1, wanted // stage.passes))
     room = min(dist_util.all_gather(capacity()))
     fits, fails = 1, most + 1
     trial = most
     while fails - fits > 1:
-        found = estimate(job, stage, trial, ranks)
+        found = estimate(plan, network, stage, trial, ranks)
         # Building an objective may hold a collective, so all ranks must search alike.
         peak, activations = max(dist_util.all_gather((found.peak, found.activations)))
         fits, fails = (trial, fails) if peak <= room else (fits, trial)
@@ -147,16 +149,16 @@ def microbatch(job: Job, stage: Stage, ranks: int) -> int:
     return fits
 
 
-def dry_run(job: Job) -> None:
-    ranks = job.run.dry_run_ranks or dist_util.world_size()
-    for stage in job.stages:
-        size = microbatch(job, stage, ranks)
-        found = estimate(job, stage, size, ranks)
-        length = f" of {stage.steps} steps" if job.total < FOREVER else ""
+def dry_run(plan: TrainPlan, network: NetworkFactory | None) -> None:
+    ranks = plan.run.dry_run_ranks or dist_util.world_size()
+    for stage in plan.stages:
+        size = microbatch(plan, network, stage, ranks)
+        found = estimate(plan, network, stage, size, ranks)
+        length = f" of {stage.steps} steps" if plan.total < FOREVER else ""
         parts = ("weights", "gradients", "optimizer", "averages", "activations")
-        log.say(f"stage {stage.name}{length}: {build.batch_line(job.batch(stage), ranks, size)}")
+        log.say(f"stage {stage.name}{length}: {build.batch_line(plan.batch(stage), ranks, size)}")
         log.say(f"  parameters: {found.parameters:,}")
-        log.say(f"  FLOPs a step: {found.flops * job.batch(stage):.3e} over all ranks")
+        log.say(f"  FLOPs a step: {found.flops * plan.batch(stage):.3e} over all ranks")
         log.say(
             f"  expected peak memory: {found.peak / 1e9:.3f} GB on each rank's "
             f"{dist_util.dev().type}"

@@ -13,21 +13,20 @@ from cm.checkpoints import weights
 from cm.checkpoints.weights import Weights, on_host
 from cm.data.decode import Unreadable
 from cm.data.loader import Loader, share
-from cm.data.sources import DEMO
 from cm.diffusion import plans
 from cm.diffusion.guidance import Guided
 from cm.diffusion.options import Solver
 from cm.errors import UserError, check_version
 from cm.generation import outputs
-from cm.generation.draw import draw
+from cm.generation.draw import draw, labelled
 from cm.generation.over_ranks import default_batch, map_over_ranks
 from cm.generation.scoring import Scorer
-from cm.metrics.options import Features
 from cm.metrics.sets import ImageSet
+from cm.planning.train_plan import TrainPlan
 from cm.rng import Rng
-from cm.training.job import Job
 from cm.training.learner import Learner
 from cm.training.logs import RunLog
+from cm.training.materials import Materials
 from cm.training.meter import Meter
 
 FORMAT_VERSION = 1
@@ -38,18 +37,16 @@ _PREVIEW_STEPS = 12
 class Monitors:
     """All ranks must construct and call it. Results are for rank 0's log."""
 
-    def __init__(self, job: Job) -> None:
-        self._job, self._scorer = job, None
-        self._batch = default_batch(job.spec, dist_util.dev())
-        if job.reporting.eval_interval > 0 and not job.spec.pool:
-            if job.spec.cond_channels:
+    def __init__(self, plan: TrainPlan, materials: Materials) -> None:
+        self._plan, self._data, self._means = plan, materials.data, materials.means
+        self._batch, self._scorer = default_batch(plan.spec, dist_util.dev()), None
+        if plan.reporting.eval_interval > 0 and not plan.spec.pool:
+            if plan.spec.cond_channels:
                 raise UserError("--eval_interval scores image generators only. Drop it.")
-            path = job.reporting.eval_reference or job.flags["data_dir"] or DEMO * job.task.has_demo
-            if not path:
+            if not (path := plan.reporting.eval_reference or self._data.reference):
                 raise UserError("--eval_interval needs real images. Give them as --eval_reference.")
-            self._scorer = Scorer(
-                ImageSet(path, "--eval_reference"), job.flags.build(Features), job.spec, self._batch
-            )
+            real = ImageSet(path, "--eval_reference")
+            self._scorer = Scorer(real, plan.features, plan.spec, self._batch)
 
     def after(
         self, learner: Learner, step: int, last: bool, run_log: RunLog
@@ -58,32 +55,32 @@ class Monitors:
 
         The figures may differ between ranks, but None, for nothing due, comes on all or none.
         """
-        reporting = self._job.reporting
+        reporting = self._plan.reporting
         found: dict[str, float] = {}
 
         def due(interval: int) -> bool:
             return interval > 0 and (last or step % interval == 0)
 
-        previews = due(reporting.preview_interval) and not self._job.spec.pool
-        scored = self._job.validation is not None or self._scorer is not None
+        previews = due(reporting.preview_interval) and not self._plan.spec.pool
+        scored = self._data.validation is not None or self._scorer is not None
         if not (previews or (scored and due(reporting.eval_interval))):
             return None
         if previews:
             # Training reports both of these faults itself.
             with _sampling(learner) as guided, suppress(Unreadable, outputs.NotFinite):
                 found |= self._preview(guided, step, run_log)
-        if due(reporting.eval_interval) and self._job.validation is not None:
+        if due(reporting.eval_interval) and self._data.validation is not None:
             found |= self._validate(learner, step)
         if due(reporting.eval_interval) and self._scorer is not None:
             with _sampling(learner) as guided:
                 plan = plans.plan(guided.model.spec, Solver())
                 found["fd"] = self._scorer(guided, plan, _SEED, reporting.eval_samples)
                 if dist_util.rank() == 0:
-                    self._keep_if_best(learner, step, found["fd"])
+                    self._keep_if_best(learner, step, found["fd"], run_log.folder)
         return found
 
     def _preview(self, guided: Guided, step: int, run_log: RunLog) -> dict[str, float]:
-        spec, job = guided.model.spec, self._job
+        spec = guided.model.spec
         columns = min(len(spec.labels), 10) if len(spec.labels) > 4 else 8
         pixels = math.prod(spec.image_size)
         columns, rows = (columns, 4 if pixels <= 32 * 32 else 2) if pixels <= 128 * 128 else (4, 1)
@@ -96,21 +93,14 @@ class Monitors:
         given = None
         if spec.cond_channels:
             with closing(
-                Loader(job.dataset, _SEED, torch.device("cpu"), skip_unreadable=True)
+                Loader(self._data.dataset, _SEED, torch.device("cpu"), skip_unreadable=True)
             ) as loader:
                 given = loader.get(range(count))
-            labels = None if given.y is None else given.y.numpy()
+
+        cond = labelled(labels) if given is None else given.cond
 
         def work(ids: range) -> torch.Tensor:
-            image = given.rows(ids.start, ids.stop).image if given else None
-            return draw(
-                guided,
-                plan,
-                _SEED,
-                ids,
-                None if labels is None else labels[ids.start : ids.stop],
-                image,
-            ).cpu()
+            return draw(guided, plan, _SEED, ids, cond.in_turn(ids)).cpu()
 
         parts = list(map_over_ranks(count, self._batch, work))
         if not parts:
@@ -123,25 +113,23 @@ class Monitors:
                     for x in (given.image, samples, given.x)
                 ]
             )
-        path = storage.join(job.out_dir, "previews", f"{step:06d}.png")
+        path = storage.join(run_log.folder, "previews", f"{step:06d}.png")
         outputs.write_grid(path, outputs.to_bytes(shown), columns)
         run_log.picture(path, step)
         means = samples.mean((0, 2, 3)).tolist()
-        ours, data = (
-            ", ".join(f"{mean:.2f}" for mean in found) for found in (means, job.data_means)
-        )
+        ours, data = (", ".join(f"{mean:.2f}" for mean in found) for found in (means, self._means))
         log.say(f"preview {path}: channel means {ours}; the data's {data}")
         return {f"preview_mean_{channel}": mean for channel, mean in enumerate(means)}
 
     @torch.no_grad()
     def _validate(self, learner: Learner, step: int) -> dict[str, float]:
-        job, meter = self._job, Meter()
-        assert job.validation is not None
-        size = job.run.global_batch_size
+        plan, meter = self._plan, Meter()
+        assert self._data.validation is not None
+        size = plan.run.global_batch_size
         mine = share(size, dist_util.rank(), dist_util.world_size())
-        first = step // job.reporting.eval_interval * size
+        first = step // plan.reporting.eval_interval * size
         loader = Loader(
-            job.validation, _SEED, learner.device, skip_unreadable=job.flags["skip_unreadable"]
+            self._data.validation, _SEED, learner.device, skip_unreadable=plan.data.skip_unreadable
         )
         with closing(loader), _evaluating(learner):
             for start in range(first + mine.start, first + mine.stop, learner.microbatch):
@@ -150,11 +138,14 @@ class Monitors:
                 meter.add({name.removeprefix("train_"): values for name, values in terms.items()})
         return meter.means("val_")
 
-    def _keep_if_best(self, learner: Learner, step: int, fd: float) -> None:
+    def _keep_if_best(self, learner: Learner, step: int, fd: float, folder: str) -> None:
         """Stages are not compared: a teacher's many steps would beat its student's one."""
-        path, model = storage.join(self._job.out_dir, "best.json"), learner.objective.model
-        setting = {"stage": learner.stage.name, "features": self._job.flags["features"]}
-        setting["samples"] = self._job.reporting.eval_samples
+        path, model = storage.join(folder, "best.json"), learner.objective.model
+        setting: dict[str, object] = {
+            "stage": learner.stage.name,
+            "features": self._plan.features.features,
+        }
+        setting["samples"] = self._plan.reporting.eval_samples
         best = json.loads(storage.read(path)) if storage.exists(path) else {}
         check_version(path, best.get("format_version", 1), FORMAT_VERSION)
         better = not setting.items() <= best.items() or fd < best["fd"]
@@ -162,7 +153,7 @@ class Monitors:
             found = Weights(
                 model.spec, on_host(model.net.state_dict()), notes={"step": step, "fd": fd}
             )
-            weights.save(found.packed(), storage.join(self._job.out_dir, "best.pt"))
+            weights.save(found.packed(), storage.join(folder, "best.pt"))
             record = {"format_version": FORMAT_VERSION, "step": step, "fd": fd, **setting}
             storage.write(path, json.dumps(record, indent=2).encode())
         log.say(
@@ -185,7 +176,7 @@ def _evaluating(learner: Learner) -> Iterator[None]:
     try:  # other batch sizes would each be compiled anew
         with (
             torch.compiler.set_stance("force_eager")
-            if learner.job.runtime.compile
+            if learner.plan.runtime.compile
             else nullcontext()
         ):
             yield

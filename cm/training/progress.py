@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from cm import dist_util, log
-from cm.training.job import FOREVER, Job
+from cm.planning.train_plan import FOREVER, TrainPlan
 from cm.training.learner import Learner, learning_rate
 from cm.training.meter import Meter
 
@@ -14,8 +14,8 @@ _LINE_SECONDS = 5
 
 
 class Progress:
-    def __init__(self, job: Job, step: int, seen: int) -> None:
-        self.meter, self._job = Meter(), job
+    def __init__(self, plan: TrainPlan, step: int, seen: int) -> None:
+        self.meter, self._plan = Meter(), plan
         self._began = self._row = self._line = (time.monotonic(), step, seen)
         self._spoken = False
 
@@ -24,12 +24,12 @@ class Progress:
         means, now = self.meter.means(), time.monotonic()
         row: dict[str, Any] = {"step": step, "samples": seen, "stage": learner.stage.name, **means}
         row["param_norm"] = float(torch.nn.utils.get_total_norm(list(learner.params.values())))
-        row["lr"] = learning_rate(self._job.optimization, learner.stage, step - start - 1)
+        row["lr"] = learning_rate(self._plan.optimization, learner.stage, step - start - 1)
         row["images_per_s"] = (seen - self._row[2]) / (now - self._row[0])
         if learner.scaled:
             row["lg_loss_scale"] = float(learner.log_scale)
         self._row = now, step, seen
-        elapsed, total = now - self._line[0], self._job.total
+        elapsed, total = now - self._line[0], self._plan.total
         if elapsed > _LINE_SECONDS or step == total or not self._spoken:
             left = log.duration((total - step) * elapsed / (step - self._line[1]))
             of, eta = (f"/{total}", f", {left} left") if total < FOREVER else ("", "")

@@ -14,7 +14,7 @@ from cm.checkpoints import loading, run_folder, stated_flags, weights
 from cm.checkpoints.formats import openai
 from cm.checkpoints.weights import Weights
 from cm.errors import UserError
-from cm.flags import Flags
+from cm.planning.settings import Settings
 
 
 @dataclass(frozen=True)
@@ -31,11 +31,11 @@ class Saved:
     state: Mapping[str, Tensor] = field(default_factory=dict)
 
 
-def choose_folder(flags: Flags, name: str) -> tuple[str, bool]:
+def choose_folder(settings: Settings, name: str) -> tuple[str, bool]:
     """The run's folder, and whether its name is a new one of our choosing."""
-    if given := flags["out_dir"] or os.environ.get("OPENAI_LOGDIR"):
+    if given := settings["out_dir"] or os.environ.get("OPENAI_LOGDIR"):
         return storage.absolute(given), False
-    if source := flags["resume_checkpoint"]:
+    if source := settings["resume_checkpoint"]:
         folder, step = _named(source)
         saved = run_folder.steps(folder)
         if saved and step in (None, saved[-1]):
@@ -43,9 +43,9 @@ def choose_folder(flags: Flags, name: str) -> tuple[str, bool]:
     return storage.absolute(f"{run_folder.RUNS}/{time.strftime('%Y-%m-%d-%H%M%S')}-{name}"), True
 
 
-def find(flags: Flags, out_dir: str | None, fallback: Mapping[str, Any]) -> Saved | None:
+def find(settings: Settings, out_dir: str | None, fallback: Mapping[str, Any]) -> Saved | None:
     """The folder's own newest checkpoint comes first, so that a repeated command goes on."""
-    source, stated = flags["resume_checkpoint"], stated_flags.parsed(flags.given)
+    source, stated = settings["resume_checkpoint"], stated_flags.parsed(settings.given)
     folder, step = _named(source) if source else (None, None)
     own = _newest(out_dir, stated, fallback) if out_dir else None
     if own is None and folder is not None:

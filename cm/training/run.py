@@ -1,61 +1,87 @@
-"""A training command from start to end: folder, lock, checkpoint, job, loop."""
+"""A training command from start to end: folder, lock, look, plan, loop."""
 
 from contextlib import ExitStack
-from dataclasses import replace
 
 from cm import config, dist_util, log, storage
-from cm.flags import Flags
+from cm.diffusion.model import NetworkFactory
 from cm.generation.outputs import new_folder
 from cm.networks.runtime import precision, tune_process
-from cm.planning import presets
-from cm.training import logs, memory, resume
-from cm.training.job import TrainCommand
+from cm.planning import presets, train_plan
+from cm.planning.facts import TrainCommand
+from cm.planning.settings import Settings
+from cm.planning.train_plan import TrainPlan
+from cm.training import logs, look, memory, resume
 from cm.training.lock import holding
+from cm.training.materials import Materials, OpenData, Start
 from cm.training.monitors import Monitors
-from cm.training.resolve import resolve
 from cm.training.trainer import Trainer
 
 
-def train(flags: Flags, task: TrainCommand) -> str:
+def train(
+    typed: Settings,
+    command: TrainCommand,
+    open_data: OpenData,
+    network: NetworkFactory | None = None,
+) -> str:
     """Returns the run's folder. It is made only once the flags have been found good."""
     earlier: list[str] = []
     with ExitStack() as lock:
         with log.copied_to(earlier.append):
-            data = flags["data_dir"] and storage.split(flags["data_dir"])[1].partition(".")[0]
-            name = flags["preset"] or data or ("demo" if task.has_demo else task.command)
-            folder, fresh = dist_util.from_rank0(lambda: resume.choose_folder(flags, name))
+            data = typed["data_dir"] and storage.split(typed["data_dir"])[1].partition(".")[0]
+            name = typed["preset"] or data or ("demo" if command.has_demo else command.name)
+            folder, fresh = dist_util.from_rank0(lambda: resume.choose_folder(typed, name))
             used = not fresh and dist_util.from_rank0(lambda: storage.isdir(folder))
-            if used and not flags["dry_run"]:
+            if used and not typed["dry_run"]:
                 dist_util.from_rank0(lambda: lock.enter_context(holding(folder)))
-            fallback = presets.FAMILIES.get(task.family, {})
-            saved = dist_util.from_rank0(
-                lambda: resume.find(flags, folder if used else None, fallback)
+            plan, materials, start = prepare(
+                typed, command, open_data, network, folder if used else None
             )
-            job = resolve(flags, task, folder, saved)
-            if job.run.dry_run:
-                memory.dry_run(job)
+            if plan.run.dry_run:
+                memory.dry_run(plan, network)
                 return folder
-            if saved and saved.step >= job.total:
+            if start.saved and start.saved.step >= plan.total:
                 log.say(
-                    f"{saved.folder} is at step {saved.step} already. Raise "
+                    f"{start.saved.folder} is at step {start.saved.step} already. Raise "
                     "--total_training_steps to go on."
                 )
-                return saved.folder
+                return start.saved.folder
             device = dist_util.dev()
-            tune_process(job.runtime, device)
-            formats, monitors = logs.formats(job.reporting.tensorboard), Monitors(job)
+            tune_process(plan.runtime, device)
+            formats, monitors = logs.formats(plan.reporting.tensorboard), Monitors(plan, materials)
         if fresh:
             folder = dist_util.from_rank0(lambda: new_folder(*storage.split(folder)))
-            job = replace(job, out_dir=folder)
         if not used:
             dist_util.from_rank0(lambda: lock.enter_context(holding(folder)))
         dist_util.from_rank0(
-            lambda: config.write(storage.join(folder, "config.json"), job.settings, task.command)
+            lambda: config.write(storage.join(folder, "config.json"), plan.config, plan.command)
         )
-        with logs.opened(folder, formats, saved.step if saved else 0, earlier) as run_log:
-            log.say(f"run folder: {folder}; precision {precision(job.runtime, device)}")
-            if saved:
-                log.say(f"resuming from step {saved.step} of {saved.folder}")
-            dist_util.from_rank0(lambda: job.dataset.keep_in(folder))
-            Trainer(job, run_log, monitors).run()
+        step = start.saved.step if start.saved else 0
+        with logs.opened(folder, formats, step, earlier) as run_log:
+            log.say(f"run folder: {folder}; precision {precision(plan.runtime, device)}")
+            if start.saved:
+                log.say(f"resuming from step {step} of {start.saved.folder}")
+            dist_util.from_rank0(lambda: materials.data.dataset.keep_in(folder))
+            Trainer(plan, materials, start, run_log, monitors).run()
     return folder
+
+
+def prepare(
+    typed: Settings,
+    command: TrainCommand,
+    open_data: OpenData,
+    network: NetworkFactory | None,
+    folder: str | None,
+) -> tuple[TrainPlan, Materials, Start]:
+    """Look and plan, and tell the user what came of it. `folder` may hold the run already."""
+    fallback = presets.FAMILIES.get(command.family, {})
+    saved = dist_util.from_rank0(lambda: resume.find(typed, folder, fallback))
+    facts, data, start = look.look(typed, command, open_data, saved)
+    plan = train_plan.plan(typed, command, facts)
+    for text in plan.remarks:
+        log.say(text)
+    for text in plan.notices:
+        log.notice(text)
+    for text in plan.warnings:
+        log.warn(text)
+    means = look.channel_means(data.dataset, plan.spec)
+    return plan, Materials(data, means, network), start

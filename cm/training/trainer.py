@@ -16,11 +16,12 @@ from cm.data.loader import Loader, share
 from cm.diffusion.model import Model
 from cm.errors import UserError
 from cm.methods.base import Stage
+from cm.planning.train_plan import TrainPlan
 from cm.ranks.spawn import STOP_SIGNALS
 from cm.training import build, checkpointing, memory
-from cm.training.job import Job
 from cm.training.learner import Learner
 from cm.training.logs import RunLog
+from cm.training.materials import Materials, Start
 from cm.training.monitors import Monitors
 from cm.training.progress import Progress
 
@@ -30,26 +31,32 @@ _SUSPECT = 3  # skipped updates in a row, from which the weights may be the caus
 class Trainer:
     """`step` counts the updates so far, and `seen` the positions of the data stream."""
 
-    def __init__(self, job: Job, run_log: RunLog, monitors: Monitors) -> None:
-        self.job, self._log, self._monitors = job, run_log, monitors
-        self.device, saved = dist_util.dev(), job.saved
+    def __init__(
+        self,
+        plan: TrainPlan,
+        materials: Materials,
+        start: Start,
+        run_log: RunLog,
+        monitors: Monitors,
+    ) -> None:
+        self.plan, self._materials, self._start = plan, materials, start
+        self._log, self._monitors, self._folder = run_log, monitors, run_log.folder
+        self.device, saved = dist_util.dev(), start.saved
+        record = saved.record if saved else {}
         self.step = saved.step if saved else 0
-        self.seen = saved.record.get("seen", saved.step * job.run.global_batch_size) if saved else 0
-        here = saved is not None and saved.folder == job.out_dir
+        self.seen = record.get("seen", self.step * plan.run.global_batch_size)
+        source = plan.run.resume_checkpoint
+        self._origin = storage.absolute(source) if source else record.get("origin", "")
+        here = saved is not None and saved.folder == self._folder
         self._saver = checkpointing.Saver(
-            job.out_dir, job.reporting.keep_checkpoints, self.step if here else None
+            self._folder, plan.reporting.keep_checkpoints, self.step if here else None
         )
-        self._progress = Progress(job, self.step, self.seen)
+        self._progress = Progress(plan, self.step, self.seen)
         self._saved_step, self._saved_time = self.step, time.monotonic()
         self._signalled = False
 
     def run(self) -> None:
-        job = self.job
-        dropout, skip = job.spec.label_dropout * (not job.spec.pool), job.flags["skip_unreadable"]
-        with (
-            closing(Loader(job.dataset, job.run.seed, self.device, dropout, skip)) as loader,
-            self._catching_signals(),
-        ):
+        with closing(self.loader()) as loader, self._catching_signals():
             try:
                 finished = self._stages(loader)
             except BaseException:
@@ -60,21 +67,26 @@ class Trainer:
         if finished:
             log.say(
                 f"finished at step {self.step}; {self._progress.summary(self.seen)}. The run is "
-                f"in {job.out_dir}"
+                f"in {self._folder}"
             )
         else:
             log.say(
                 f"stopped at step {self.step}. To go on, run the same command with --out_dir "
-                f"{job.out_dir}"
+                f"{self._folder}"
             )
 
+    def loader(self) -> Loader:
+        plan = self.plan
+        dropout = 0.0 if plan.spec.pool else plan.spec.label_dropout
+        dataset = self._materials.data.dataset
+        return Loader(dataset, plan.run.seed, self.device, dropout, plan.data.skip_unreadable)
+
     def _stages(self, loader: Loader) -> bool:
-        job, start = self.job, 0
-        model = build.first_model(job, self.device)
+        plan, start = self.plan, 0
+        model = build.first_model(plan, self._materials, self._start, self.device)
         log.say(f"network: {sum(p.numel() for p in model.parameters()):,} parameters")
-        named = {**job.helpers, **(job.saved.helpers if job.saved else {})}
-        helpers = {role: build.helper(job, found, self.device) for role, found in named.items()}
-        for stage in job.stages:
+        helpers = build.helpers(self._materials, self._start, self.device)
+        for stage in plan.stages:
             if self.step < start + stage.steps:
                 if self.step == start > 0:
                     helpers = {r: m for r, m in helpers.items() if r in ("guide", *stage.inherits)}
@@ -89,19 +101,20 @@ class Trainer:
         return True
 
     def learner(self, stage: Stage, start: int, model: Model, helpers: dict[str, Model]) -> Learner:
-        job, ranks = self.job, dist_util.world_size()
-        microbatch = memory.microbatch(job, stage, ranks)
-        log.say(f"stage {stage.name}: {build.batch_line(job.batch(stage), ranks, microbatch)}")
+        plan, ranks = self.plan, dist_util.world_size()
+        microbatch = memory.microbatch(plan, self._materials.network, stage, ranks)
+        log.say(f"stage {stage.name}: {build.batch_line(plan.batch(stage), ranks, microbatch)}")
         model.zero_grad()
-        objective = build.objective(job, stage, model, helpers, self.device)
-        learner = Learner(job, stage, objective, microbatch)
-        if job.saved and (self.step > start or not self.step):
-            checkpointing.restore(learner, job.saved)
+        objective = build.objective(plan, stage, model, helpers, self.device)
+        learner = Learner(plan, stage, objective, microbatch)
+        if self._start.saved and (self.step > start or not self.step):
+            checkpointing.restore(learner, self._start.saved)
+        self._start.release()
         return learner
 
     def advance(self, learner: Learner, start: int, loader: Loader) -> bool:
         """One whole step of the stage that began at `start`; false if the run must stop."""
-        reporting, size = self.job.reporting, self.job.batch(learner.stage)
+        reporting, size = self.plan.reporting, self.plan.batch(learner.stage)
         mine = share(size, dist_util.rank(), dist_util.world_size())
         positions = range(self.seen + mine.start, self.seen + mine.stop)
         batch = self._next(loader, positions, size, learner, start)
@@ -112,7 +125,7 @@ class Trainer:
         last = self.step == start + learner.stage.steps
         logs = last or self.step % reporting.log_interval == 0
         if logs or self.device.type == "cpu":
-            self._check_finite(learner, self.job.optimization.max_nonfinite_steps)
+            self._check_finite(learner, self.plan.optimization.max_nonfinite_steps)
         saves = reporting.save_interval > 0 and self.step % reporting.save_interval == 0
         if last or saves:
             self._save(learner, start, must=last)
@@ -131,7 +144,7 @@ class Trainer:
             batch = loader.get(positions or range(positions.start, positions.start + 1), size)
         except Unreadable as error:
             fault = error
-        overdue = 0 < 60 * self.job.reporting.save_minutes < time.monotonic() - self._saved_time
+        overdue = 0 < 60 * self.plan.reporting.save_minutes < time.monotonic() - self._saved_time
         votes = torch.tensor(
             [self._signalled, fault is not None, overdue and dist_util.rank() == 0],
             dtype=torch.int32,
@@ -142,11 +155,7 @@ class Trainer:
         if broken:
             self._saver.wait()
             first = next(filter(None, dist_util.all_gather(str(fault or ""))))
-            kept = (
-                f" The run is saved at step {self.step}, in {self.job.out_dir}."
-                if self.step
-                else ""
-            )
+            kept = f" The run is saved at step {self.step}, in {self._folder}." if self.step else ""
             raise UserError(first + kept)
         return None if stop else batch
 
@@ -164,17 +173,15 @@ class Trainer:
         elif int(learner.skipped) >= limit:
             log.warn(f"not saving step {self.step}, because the last updates were not finite.")
             return
-        job = self.job
-        origin = job.run.resume_checkpoint and storage.absolute(job.run.resume_checkpoint)
         record = {
-            "command": job.task.command,
-            "family": job.family,
-            "flags": job.settings,
-            "data": job.dataset.fingerprint,
+            "command": self.plan.command,
+            "family": self.plan.family,
+            "flags": dict(self.plan.config),
+            "data": self._materials.data.dataset.fingerprint,
             "seen": self.seen,
             "stage": learner.stage.name,
             "stage_start": start,
-            "origin": origin or (job.saved.record.get("origin") if job.saved else ""),
+            "origin": self._origin,
         }
         self._saver.save(learner, self.step, record)
         self._saved_step, self._saved_time = self.step, time.monotonic()

@@ -8,6 +8,7 @@ import torch
 import cm
 from cm.checkpoints import weights
 from cm.diffusion import plans
+from cm.diffusion.condition import Condition
 from cm.diffusion.guidance import Guided
 from cm.diffusion.options import Solver
 from cm.diffusion.samplers import solve
@@ -37,7 +38,7 @@ def ddim_gap(path, steps):
     noise = torch.randn(2, *model.spec.shape, generator=torch.Generator().manual_seed(0))
     theirs = pipe(2, torch.Generator().manual_seed(0), 0.0, steps, True, output_type="np").images
     plan = plans.plan(model.spec, Solver("ddim", timestep_respacing=f"ddim{steps}"))
-    ours = solve(Guided(model).bind(None, None, True), plan, lambda _: noise)
+    ours = solve(Guided(model).bind(Condition(), True), plan, lambda _: noise)
     return np.abs(ours.permute(0, 2, 3, 1).numpy() - (2 * theirs - 1)).max()
 
 

@@ -5,11 +5,11 @@ from pathlib import Path
 import pytest
 
 from cm.cli.commands import COMMANDS
-from cm.cli.parser import parse
+from cm.cli.parser import _spelt_out, parse
 from cm.flags import flags_of, spell
 from cm.planning import presets
 from tests import support
-from tests.support import ROOT, cli, words
+from tests.support import FIXTURES, ROOT, cli, words
 from tests.vectors import DEFAULTS, LAYOUTS
 
 # docs/migrating.md lists these.
@@ -56,7 +56,7 @@ def test_their_training_defaults_hold(program):
     name = program.split("/")[1]
     family = {"image_train": "guided-diffusion", "segmentation_train": "MedSegDiff"}.get(name, name)
     ours, theirs = parse(name, COMMANDS[name], []), DEFAULTS[program]
-    ours.suggest(presets.FAMILIES[family] | {"class_cond": False})
+    ours = ours.then("family", presets.FAMILIES[family] | {"class_cond": False})
     for flag, value in theirs.items():
         if flag not in CHANGED and value is not None:
             known = ours.known[COMMANDS[name].renames.get(flag, flag)]
@@ -68,13 +68,13 @@ def test_published_flag_sets_and_recipes_build_their_models(name, monkeypatch):
     from cm.diffusion.model import Model
     from cm.training import memory
 
-    def count(job):
+    def count(plan, network):
         with support.torch.device("meta"):
-            counts.append(sum(p.numel() for p in Model(job.spec).parameters()))
+            counts.append(sum(p.numel() for p in Model(plan.spec).parameters()))
 
     counts, layout = [], LAYOUTS[name]
     monkeypatch.setattr(memory, "dry_run", count)
-    monkeypatch.setattr("cm.training.resolve.statistics", lambda _: ([0], 0.5))
+    monkeypatch.setattr("cm.training.look.statistics", lambda _: ([0], 0.5))
     scripts = {
         "cm": "cm_train",
         "gd": "image_train",
@@ -159,3 +159,15 @@ def test_the_command_line_beats_the_config_file(name, data):
 def test_bad_config_files(text, expected):
     Path("bad.json").write_text(text)
     cli("image_train", config="bad.json").refused("bad.json", expected)
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_every_abbreviation_that_worked_keeps_its_meaning(name):
+    released = json.loads((FIXTURES / "format1/defaults.json").read_text())[name]
+    command, known = COMMANDS[name], flags_of(*COMMANDS[name].groups)
+    names = [*released, *command.renames, "config", "help"]
+    names += [alias for flag in released for alias in known[flag].aliases]
+    for full in released:
+        for start in (full[:length] for length in range(1, len(full))):
+            if [other for other in names if other.startswith(start)] == [full]:
+                assert _spelt_out(f"--{start}=1", command) == f"--{full}=1"

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from cm.diffusion import plans
+from cm.diffusion.condition import Condition
 from cm.diffusion.guidance import Guided
 from cm.diffusion.options import SAMPLERS, Guidance, Solver, Spec
 from cm.diffusion.samplers import solve
@@ -14,7 +15,7 @@ ONES = torch.ones(1, 1, 4, 4, dtype=torch.float64)
 
 
 def end_point(guided, solver, draw=lambda _: ONES):
-    return solve(guided.bind(None, None, False), plans.plan(guided.model.spec, solver), draw)
+    return solve(guided.bind(Condition(), False), plans.plan(guided.model.spec, solver), draw)
 
 
 @pytest.mark.parametrize("sampler, order", [("euler", 1), ("heun", 2), ("dpm", 2), ("dpmpp", 2)])
@@ -50,7 +51,7 @@ def test_guidance_acts_only_inside_its_interval():
 def test_classifier_free_guidance_extrapolates_from_no_label():
     model, x, y = random_model(num_classes=2), torch.randn(2, 3, 8, 8), torch.tensor([0, 1])
     labelled, plain = model(x, torch.ones(2), y).x0, model(x, torch.ones(2)).x0
-    found = Guided(model, Guidance(3.0)).bind(y, None, False)(x, 1.0, 1.0).x0
+    found = Guided(model, Guidance(3.0)).bind(Condition(y), False)(x, 1.0, 1.0).x0
     torch.testing.assert_close(found, plain + 3 * (labelled - plain))
 
 
@@ -59,7 +60,7 @@ def test_a_plan_counts_its_calls(sampler):
     model, calls = random_model(discrete=True, channel_mult=(1,)), []
     model.register_forward_hook(lambda *_: calls.append(1))
     plan = plans.plan(model.spec, Solver(sampler, 3))
-    solve(Guided(model).bind(None, None, True), plan, lambda _: torch.ones(1, 3, 8, 8))
+    solve(Guided(model).bind(Condition(), True), plan, lambda _: torch.ones(1, 3, 8, 8))
     assert len(calls) == plan.calls
 
 

@@ -7,16 +7,15 @@ import torch
 
 from cm.data.dataset import Batch
 from cm.diffusion import plans
+from cm.diffusion.condition import Condition
 from cm.diffusion.guidance import Guided
 from cm.diffusion.model import Model
-from cm.diffusion.options import Guidance, Solver, Spec
+from cm.diffusion.options import Solver, Spec
 from cm.diffusion.samplers import solve
 from cm.flags import Size
-from cm.methods import methods
-from cm.methods.options import Method
 from cm.rng import Rng
 from tests.support import gaussian_model
-from tests.vectors import options
+from tests.vectors import recipe_for
 
 STD, STEPS, BATCH = 0.3, 1500, 64
 
@@ -34,13 +33,11 @@ class Gain(torch.nn.Module):
         return x * (legendre @ self.weights)[:, None, None, None]
 
 
-def learn(flags, teacher, guidance=None, helpers=None):
+def learn(flags, teacher, helpers=None):
     mode = flags["training_mode"]
-    method = options(Method, methods.DEFAULTS[mode] | flags)
-    method = options(Method, methods.DEFAULTS[mode] | methods.lengths(method, STEPS) | flags)
     model = Model(Spec(image_size=Size(4, 4), channels=1, network="custom"), Gain)
     helpers, seen = {"teacher": teacher, **(helpers or {})}, 0
-    for stage in methods.stages(method, guidance or Guidance(), STEPS):
+    for stage in recipe_for(flags, STEPS).stages(STEPS):
         objective = stage.make(model, helpers)
         optimizer = torch.optim.Adam(
             [p for p in objective.parameters() if p.requires_grad], betas=(0.9, 0.99)
@@ -94,7 +91,7 @@ def test_progressive_distillation_learns_the_teachers_many_steps():
     teacher = gaussian_model(STD)
     model = learn({"training_mode": "progdist", "start_scales": 8}, teacher)
     plan = plans.plan(teacher.spec, Solver("progdist", 16))
-    end = solve(Guided(teacher).bind(None, None, False), plan, lambda _: torch.ones(1, 1, 4, 4))
+    end = solve(Guided(teacher).bind(Condition(), False), plan, lambda _: torch.ones(1, 1, 4, 4))
     assert model.spec.scales == 1
     assert 80 * gain(model, 80.0) == pytest.approx(float(end.mean()), rel=0.15)
 
@@ -102,5 +99,7 @@ def test_progressive_distillation_learns_the_teachers_many_steps():
 def test_a_guided_teacher_is_what_the_student_learns():
     """Guidance away from a wider Gaussian ends at the deviation std^w / wide^(w - 1)."""
     flags = {"training_mode": "consistency_distillation", "start_scales": 30}
-    model = learn(flags, gaussian_model(STD), Guidance(2.0), {"guide": gaussian_model(0.45)})
+    model = learn(
+        flags | {"guidance_scale": 2}, gaussian_model(STD), {"guide": gaussian_model(0.45)}
+    )
     assert 80 * gain(model, 80.0) == pytest.approx(STD**2 / 0.45, rel=0.15)

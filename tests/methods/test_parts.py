@@ -5,36 +5,30 @@ import pytest
 import torch
 
 from cm.data.dataset import Batch
-from cm.diffusion.options import Guidance
+from cm.diffusion.condition import Condition
 from cm.errors import UserError
-from cm.methods import curricula, lpips
+from cm.flags import Options
+from cm.methods import ect, ict, lpips
 from cm.methods.consistency import Consistency
-from cm.methods.continuous import Continuous
 from cm.methods.distances import Distance
-from cm.methods.options import Method
+from cm.methods.options import Grid, Loss, TuningLevels, Weighting
+from cm.methods.scm import Continuous
+from cm.methods.table import Ect
 from cm.methods.timesteps import Timesteps
-from cm.networks.adm.norm import plain_kernels
 from cm.rng import Rng
 from tests.support import attempt, random_model, train
 
 
 def test_ect_reaches_zero_exactly_below_ln_7():
-    t, r = curricula.ect_pairs(Method(), 800)(Rng(0, range(999)), 0)
+    t, r = ect.pairs(Ect(), TuningLevels(), 800)(Rng(0, range(999)), 0)
     assert torch.equal(r == 0, t <= math.log(7))
-    assert [curricula.ect_ratio(Method(), step, 800) for step in (0, 99, 100, 799)] == [
-        2,
-        2,
-        4,
-        256,
-    ]
+    assert [ect.ratio(Ect(), step, 800) for step in (0, 99, 100, 799)] == [2, 2, 4, 256]
 
 
 def test_ict_doubles_from_11_to_1281_and_draws_lognormally():
-    method = Method(start_scales=10, end_scales=1280)
-    assert [curricula.ict_scales(method, k, 800) for k in range(0, 800, 100)] == [
-        10 * 2**i + 1 for i in range(8)
-    ]
-    upper, lower = curricula.ict_pairs(method, 800, 0.002, 80)(Rng(0, range(20000)), 799)
+    grid, doubling = Grid(start_scales=10, end_scales=1280), [10 * 2**i + 1 for i in range(8)]
+    assert [ict.scales(grid, k, 800) for k in range(0, 800, 100)] == doubling
+    upper, lower = ict.pairs(grid, TuningLevels(), 800, 0.002, 80)(Rng(0, range(20000)), 799)
     assert (upper > lower).all()
     assert float(upper.log().median()) == pytest.approx(-1.1, abs=0.06)
 
@@ -45,7 +39,7 @@ def test_student_and_target_share_a_dropout_mask(device):
         return (1 + rng.uniform("sigma"),) * 2
 
     objective = Consistency(
-        random_model(dropout=0.5), Method(), same_level, None, Guidance(), None
+        random_model(dropout=0.5), Options((Loss(), Weighting())), same_level
     ).to(device)
     batch, rng = Batch(torch.randn(4, 3, 8, 8, device=device)), Rng(0, range(4), device)
     assert objective.model.training
@@ -55,23 +49,23 @@ def test_student_and_target_share_a_dropout_mask(device):
 @pytest.mark.parametrize("discrete", [False, True])
 def test_scm_tangent_is_the_derivative_along_the_path(discrete):
     model = random_model(discrete=discrete).double()
-    objective = Continuous(model, Method(), 0, None, Guidance(), None)
+    objective = Continuous(model, TuningLevels(), 0)
     x0, z = torch.randn(2, 3, 3, 8, 8, dtype=torch.float64) / 2
     t = torch.tensor([0.3, 0.8, 1.3], dtype=torch.float64)
 
     def f(time):
-        with plain_kernels():
+        with model.plain_kernels():
             return model(x0 + time.tan()[:, None, None, None] * z, time.tan() / 2).x0
 
     cos, sin = t.cos()[:, None, None, None], t.sin()[:, None, None, None]
-    tangent = objective.tangent(cos * x0 + sin * z, t, cos * z - sin * x0, Batch(x0), 1.0)
+    tangent = objective.tangent(cos * x0 + sin * z, t, cos * z - sin * x0, Condition(), 1.0)
     torch.testing.assert_close(
         tangent, cos * (f(t + 1e-6) - f(t - 1e-6)) / 2e-6, atol=1e-5, rtol=1e-4
     )
 
 
 def test_pseudo_huber_takes_one_root_for_each_image():
-    distance = Distance(Method(loss_norm="pseudo-huber", huber_c=3.0))
+    distance = Distance(Loss(loss_norm="pseudo-huber", huber_c=3.0))
     assert float(distance(torch.ones(1, 1, 4, 4), torch.zeros(1, 1, 4, 4))) == pytest.approx(2)
 
 

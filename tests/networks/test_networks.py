@@ -5,7 +5,7 @@ import torch
 from torch.nn import functional as F
 
 from cm.errors import UserError
-from cm.networks import attention, runtime
+from cm.networks import attention
 from cm.networks.adm import blocks, norm
 from cm.networks.options import Runtime
 from tests.support import random_model
@@ -134,7 +134,7 @@ def test_compiled_code_gives_the_eager_outputs_and_gradients():
         return out, last_batch, torch.autograd.grad(out.square().sum(), list(model.parameters()))
 
     eager = results()
-    runtime.compile_network(model.net, CPU)
+    model.compile_network()
     compiled = results()
     with torch.profiler.profile() as profile:
         results()
@@ -145,4 +145,4 @@ def test_compiled_code_gives_the_eager_outputs_and_gradients():
 def test_compiling_without_a_compiler_is_refused(monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
     with pytest.raises(UserError, match=r"no-such-compiler was not found.*drop --compile"):
-        runtime.compile_network(random_model().net, CPU)
+        random_model().compile_network()

@@ -11,14 +11,14 @@ from cm.data.loader import Loader
 from cm.diffusion import plans
 from cm.diffusion.guidance import Guided
 from cm.diffusion.options import SAMPLERS, Guidance, Solver
-from cm.flags import Flags
-from cm.generation.draw import draw, labels_for
+from cm.generation.draw import draw, labelled, labels_for
+from cm.planning.facts import TrainCommand
 from cm.planning.options import GROUPS
+from cm.planning.settings import Settings
 from cm.training import build
-from cm.training.job import TrainCommand
 from cm.training.learner import Learner
 from cm.training.meter import Meter
-from cm.training.resolve import resolve
+from cm.training.run import prepare
 from tests.support import METHODS, TINY, random_model
 
 DEVICE = torch.device("meta", 1)
@@ -54,20 +54,24 @@ def test_the_stand_in_catches_strays():
 
 @pytest.mark.parametrize("method", METHODS)
 def test_training_and_sampling_stay_on_the_device(method, monkeypatch):
-    flags = Flags(GROUPS, TINY | METHODS[method] | {"precision": "fp16", "dropout": 0.1})
-    job = resolve(flags, TrainCommand("image_train", train.images, has_demo=True), "unused", None)
+    flags = TINY | METHODS[method] | {"precision": "fp16", "dropout": 0.1}
+    command = TrainCommand("image_train", has_demo=True)
+    run, materials, start = prepare(
+        Settings.typed(GROUPS, flags), command, train.pictures, None, None
+    )
     monkeypatch.setattr(dist_util.job, "device", DEVICE)
-    model, loader = build.first_model(job, DEVICE), Loader(job.dataset, 0, DEVICE)
-    for stage in job.stages[-2:]:
-        learner = Learner(job, stage, build.objective(job, stage, model, {}, DEVICE), 6)
-        positions = range(job.batch(stage))
+    model = build.first_model(run, materials, start, DEVICE)
+    loader = Loader(materials.data.dataset, 0, DEVICE)
+    for stage in run.stages[-2:]:
+        learner = Learner(run, stage, build.objective(run, stage, model, {}, DEVICE), 6)
+        positions = range(run.batch(stage))
         with OneDevice():
             learner.update(loader.get(positions), positions, 0, 0, Meter())
         assert all(p.grad.is_meta for p in learner.params.values())
     with OneDevice(), torch.no_grad():
         plan = plans.plan(model.spec, Solver(steps=2))
         assert draw(
-            Guided(model), plan, 0, range(2), labels_for(model.spec, (), 0, range(2))
+            Guided(model), plan, 0, range(2), labelled(labels_for(model.spec, (), 0, range(2)))
         ).is_meta
 
 
@@ -80,4 +84,6 @@ def test_every_sampler_stays_on_the_device_under_guidance(sampler):
     )
     plan = plans.plan(model.spec, Solver(sampler, steps=2, s_churn=1))
     with OneDevice(), torch.no_grad():
-        assert draw(guided, plan, 0, range(2), labels_for(model.spec, (), 0, range(2))).is_meta
+        assert draw(
+            guided, plan, 0, range(2), labelled(labels_for(model.spec, (), 0, range(2)))
+        ).is_meta

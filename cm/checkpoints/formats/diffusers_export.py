@@ -16,6 +16,7 @@ from cm.checkpoints.weights import Weights
 from cm.diffusion import schedules
 from cm.diffusion.options import Spec
 from cm.errors import UserError, require
+from cm.networks.table import NETWORKS
 
 _LAYERS = {
     "in_layers.0": "norm1", "in_layers.2": "conv1", "emb_layers.1": "time_emb_proj",
@@ -31,7 +32,7 @@ def write(found: Weights, folder: str) -> None:
     diffusers = require("diffusers", "diffusers", "Export to diffusers")
     if obstacle := _obstacle(found.spec):
         raise UserError(f"diffusers cannot express this model: {obstacle}.")
-    if found.spec.network == "diffusers":
+    if found.spec.network_config:  # it came from there
         config = json.loads(found.spec.network_config)
         tensors = {key.removeprefix("unet."): value for key, value in found.tensors.items()}
     else:
@@ -46,10 +47,11 @@ def write(found: Weights, folder: str) -> None:
 
 
 def _obstacle(spec: Spec) -> str:
-    own = spec.network == "adm"
+    if "diffusers" not in NETWORKS[spec.network].exports:
+        return f"its network is {spec.network}, not a U-Net"
+    own = not spec.network_config
     checks = {
         "it is a classifier, or takes a condition image": spec.pool or spec.cond_channels,
-        "its network is your own": spec.network == "custom",
         "its pipelines take only discrete-time diffusion and continuous-time consistency": (
             spec.kind != ("diffusion" if spec.discrete else "consistency")
         ),

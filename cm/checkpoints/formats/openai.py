@@ -8,21 +8,21 @@ from typing import Any
 from torch import Tensor
 
 from cm import log
-from cm.checkpoints import stated_flags
 from cm.checkpoints.stated_flags import Stated
 from cm.diffusion.options import Spec
 from cm.errors import UserError
 from cm.flags import Size, as_line, flags_of
+from cm.methods.table import METHODS
 from cm.networks.options import DEFAULT_CHANNEL_MULT
 
 TIME_SCALE = 250.0
 Tensors = Mapping[str, Tensor]
 
 
-def infer(tensors: Tensors, hints: Stated, path: str) -> Spec:
-    """What keys and shapes reveal, then `hints`, then OpenAI's defaults, which are announced."""
+def infer(tensors: Tensors, stated: Stated, path: str) -> Spec:
+    """What keys and shapes reveal, then `stated`, then OpenAI's defaults, which are announced."""
     try:
-        fields = _revealed(tensors, hints)
+        fields = _revealed(tensors, stated)
     except (KeyError, IndexError, ValueError) as error:
         raise UserError(
             f"{path} lacks tensors of the ADM networks (such as {error}). Give the whole file of a "
@@ -34,8 +34,8 @@ def infer(tensors: Tensors, hints: Stated, path: str) -> Spec:
     if "image_size" not in fields:
         assumed["image_size"] = Size(*[sizes[0] if sizes else 64] * 2)
     if fields["pool"]:
-        fields |= {"num_head_channels": hints.get("num_head_channels", 64), "kind": "classifier"}
-    elif hints.get("num_head_channels", -1) < 0:
+        fields |= {"num_head_channels": stated.get("num_head_channels", 64), "kind": "classifier"}
+    elif stated.get("num_head_channels", -1) < 0:
         assumed["num_heads"] = 4
     if discrete:
         assumed |= {"noise_schedule": "linear", "diffusion_steps": 1000}
@@ -45,34 +45,31 @@ def infer(tensors: Tensors, hints: Stated, path: str) -> Spec:
         assumed["training_mode"] = "edm"
     if fields["cond_channels"]:
         assumed["small_size"] = 64
-    if assumed := {name: value for name, value in assumed.items() if name not in hints}:
+    if assumed := {name: value for name, value in assumed.items() if name not in stated}:
         log.notice(
             f"{path} does not say how it was trained; assuming {as_line(assumed)}. "
             "A wrong value loads without an error and gives noise."
         )
-    stated = {"time_scale": TIME_SCALE, **assumed, **hints}
+    known = {"time_scale": TIME_SCALE, **assumed, **stated}
     if not discrete:
-        mode = stated["training_mode"]
-        fields |= {
-            "kind": stated_flags.kind_of(mode),
-            "boundary": "consistency" in mode or mode == "ict",
-        }
+        method = METHODS[known["training_mode"]]
+        fields |= {"kind": method.kind, "boundary": method.boundary}
     levels = fields.pop("attending")
-    fields = {name: stated[name] for name in flags_of(Spec) if name in stated} | fields
+    fields = {name: known[name] for name in flags_of(Spec) if name in known} | fields
     height = fields["image_size"].height
     fields["attention_resolutions"] = tuple(max(1, height >> level) for level in levels)
-    fields["low_res"] = stated["small_size"] if fields["cond_channels"] else 0
+    fields["low_res"] = known["small_size"] if fields["cond_channels"] else 0
     return Spec(**fields, discrete=discrete)
 
 
-def _revealed(tensors: Tensors, hints: Stated) -> dict[str, Any]:
+def _revealed(tensors: Tensors, stated: Stated) -> dict[str, Any]:
     base, inputs = (
         tensors["time_embed.0.weight"].shape[1],
         tensors["input_blocks.0.0.weight"].shape[1],
     )
     count = 1 + max(int(key.split(".")[1]) for key in tensors if key.startswith("input_blocks."))
     pool = _pool(tensors)
-    depth = _classifier_depth(tensors, count, hints) if pool else _unet_depth(tensors, count)
+    depth = _classifier_depth(tensors, count, stated) if pool else _unet_depth(tensors, count)
     firsts = range(1, count, depth + 1)
     widths = [len(tensors[f"input_blocks.{n}.0.in_layers.2.weight"]) for n in firsts]
     fields: dict[str, Any] = {
@@ -95,7 +92,7 @@ def _revealed(tensors: Tensors, hints: Stated) -> dict[str, Any]:
     if pool:
         last = {"attention": "out.2.c_proj", "spatial": "out.2"}.get(pool, "out.3")
         fields["num_classes"] = len(tensors[f"{last}.weight"])
-        if pool == "attention" and "image_size" not in hints:
+        if pool == "attention" and "image_size" not in stated:
             side = math.isqrt(tensors["out.2.positional_embedding"].shape[1] - 1) << len(widths) - 1
             fields["image_size"] = Size(side, side)
         return fields
@@ -123,7 +120,7 @@ def _unet_depth(tensors: Tensors, count: int) -> int:
     return min((int(m[1]) for m in map(pattern.fullmatch, tensors) if m), default=count - 1)
 
 
-def _classifier_depth(tensors: Tensors, count: int, hints: Stated) -> int:
+def _classifier_depth(tensors: Tensors, count: int, stated: Stated) -> int:
     """A residual block that halves looks like any other, so each division into levels is tried."""
 
     def look(n: int) -> tuple[int, bool] | None:
@@ -144,7 +141,7 @@ def _classifier_depth(tensors: Tensors, count: int, hints: Stated) -> int:
     depths = [depth for depth in range(1, count) if count % (depth + 1) == 0 and fits(depth)]
     usual = {len(mult) for mult in DEFAULT_CHANNEL_MULT.values()}
     return min(
-        depths, key=lambda d: (d != hints.get("num_res_blocks"), count // (d + 1) not in usual)
+        depths, key=lambda d: (d != stated.get("num_res_blocks"), count // (d + 1) not in usual)
     )
 
 

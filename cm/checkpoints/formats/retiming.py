@@ -8,7 +8,7 @@ import torch
 from cm.checkpoints.formats.openai import TIME_SCALE
 from cm.checkpoints.weights import Weights
 from cm.errors import UserError
-from cm.networks.adm.blocks import time_features
+from cm.networks.layers import time_features
 
 _KEY = "time_embed.0.weight"
 _TOLERANCE = 1e-3

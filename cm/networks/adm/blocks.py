@@ -4,27 +4,18 @@ Attribute names and list positions are the keys of OpenAI's checkpoints. Activat
 channels-last, and each layer computes in the type of its input.
 """
 
-import math
 from collections.abc import Mapping
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from cm.networks.adm.norm import GroupNorm, wants_plain
-from cm.networks.attention import attend
+from cm.networks.adm.norm import GroupNorm
+from cm.networks.attention import Attention
+from cm.networks.layers import dropout, zeroed
 from cm.networks.options import Architecture
 
 _MERGE_PIXELS = 1024  # below this, merging the weights costs more than it saves
-
-
-def time_features(t: Tensor, size: int) -> Tensor:
-    """[B] to [B, size]: cosines, then sines, of geometrically falling frequencies."""
-    half = size // 2
-    frequencies = torch.exp(torch.arange(half, device=t.device) * (-math.log(10000) / half))
-    angles = t[:, None] * frequencies
-    features = torch.cat([angles.cos(), angles.sin()], dim=1)
-    return F.pad(features, (0, 1)) if size % 2 else features
 
 
 def numbered(layers: Mapping[int, nn.Module]) -> nn.ModuleDict:
@@ -32,14 +23,10 @@ def numbered(layers: Mapping[int, nn.Module]) -> nn.ModuleDict:
     return nn.ModuleDict({str(position): layer for position, layer in layers.items()})
 
 
-def zeroed(layer: nn.Module) -> nn.Module:
-    for parameter in layer.parameters():
-        nn.init.zeros_(parameter)
-    return layer
-
-
 class Conv(nn.Conv2d):
     """A convolution that keeps the size, or halves it with stride 2."""
+
+    plain = False
 
     def __init__(self, inputs: int, outputs: int, kernel: int = 3, stride: int = 1) -> None:
         super().__init__(inputs, outputs, kernel, stride, kernel // 2)
@@ -54,7 +41,7 @@ class Conv(nn.Conv2d):
 
     def after_enlarging(self, x: Tensor) -> Tensor:
         """`self(enlarge(x))`. Merging the taps that meet the same pixel leaves 4/9 of the work."""
-        if not x.is_cpu or x[:, 0].numel() < _MERGE_PIXELS or wants_plain():
+        if not x.is_cpu or x[:, 0].numel() < _MERGE_PIXELS or self.plain:
             return self(enlarge(x))
         assert self.bias is not None
         taps = F.avg_pool2d(self.weight.to(x.dtype), 2, 1, 1, divisor_override=1)
@@ -141,9 +128,7 @@ class ResBlock(nn.Module):
         else:
             h = self.out_layers["0"](h.add_(condition.to(h.dtype)[:, :, None, None]))
         if self.dropout and self.training:
-            # Unlike F.dropout's on a GPU, this mask is the same for every type of h.
-            keep = torch.empty_like(h, dtype=torch.bool).bernoulli_(1 - self.dropout)
-            h = (h * keep).mul_(1 / (1 - self.dropout))
+            h = dropout(h, self.dropout)
         if self.skip_connection is not None:
             x = self.skip_connection(x.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
         return self.out_layers["3"](h).add_(x)
@@ -152,15 +137,14 @@ class ResBlock(nn.Module):
 class AttentionBlock(nn.Module):
     def __init__(self, arch: Architecture, width: int, upsampling: bool = False) -> None:
         super().__init__()
-        self.heads, self.part_major = arch.heads(width, upsampling), arch.part_major
-        self.head_size, self.kernel = width // self.heads, "fused"
+        self.attention = Attention(width, arch.heads(width, upsampling), arch.part_major)
         self.norm = GroupNorm(width, arch.norm_groups)
         self.qkv = Pointwise(width, 3 * width, arch.qkv_rank)
         self.proj_out = zeroed(Pointwise(width, width, arch.qkv_rank))
 
     def forward(self, x: Tensor) -> Tensor:
         tokens = self.norm(x, silu=False).permute(0, 2, 3, 1).flatten(1, 2)
-        mixed = attend(self.qkv(tokens), self.heads, self.part_major, self.kernel)
+        mixed = self.attention(self.qkv(tokens))
         return x + self.proj_out(mixed).unflatten(1, x.shape[2:]).permute(0, 3, 1, 2)
 
 

@@ -4,10 +4,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from cm.networks.adm.blocks import Pointwise, numbered, zeroed
+from cm.networks.adm.blocks import Pointwise, numbered
 from cm.networks.adm.norm import GroupNorm
 from cm.networks.adm.unet import Encoder
 from cm.networks.attention import attend
+from cm.networks.layers import zeroed
 from cm.networks.options import Architecture
 
 _HIDDEN = 2048

@@ -1,46 +1,18 @@
 """Group norm, scale-shift and SiLU as one operation: its definition, and which kernel runs it."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from cm.networks.adm import gpu_kernels
 from cm.networks.adm.folded_norm import EPS, FoldedNorm, affine
 from cm.networks.adm.traced_norm import TracedNorm
 
-_plain = False
-
-
-@contextmanager
-def plain_kernels() -> Iterator[None]:
-    """Use only stock operations inside, as forward-mode and second derivatives need."""
-    global _plain
-    before, _plain = _plain, True
-    try:
-        with sdpa_kernel(SDPBackend.MATH):  # for networks that are not ours
-            yield
-    finally:
-        _plain = before
-
-
-def wants_plain() -> bool:
-    return _plain
-
-
-def allow_forward_mode(net: nn.Module) -> nn.Module:
-    """For networks that are not ours: torch's group norm has that derivative in one layout only."""
-    for layer in net.modules():
-        if isinstance(layer, nn.GroupNorm):
-            layer.register_forward_pre_hook(lambda _, x: x[0].contiguous() if _plain else None)
-    return net
-
 
 class GroupNorm(nn.Module):
     """Sums are accumulated in float32 whatever the activations' type."""
+
+    plain = False
 
     def __init__(self, channels: int, most_groups: int) -> None:
         super().__init__()
@@ -52,7 +24,7 @@ class GroupNorm(nn.Module):
         """x: [B, C, H, W]; scale_shift: [B, 2C], applied as `norm * (1 + scale) + shift`."""
         arguments = (self.weight, self.bias, scale_shift, self.groups, silu)
         compiling = torch.compiler.is_compiling()
-        if _plain or (compiling and not x.is_cpu):
+        if self.plain or (compiling and not x.is_cpu):
             return plain_norm(x, *arguments)
         if compiling:
             gain, shift = affine(self.weight, self.bias, scale_shift)

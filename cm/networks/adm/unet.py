@@ -3,24 +3,22 @@
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from torch.utils.checkpoint import checkpoint
 
 from cm.networks.adm import blocks
 from cm.networks.adm.blocks import AttentionBlock, Block, Conv, ResBlock
-from cm.networks.adm.norm import GroupNorm, wants_plain
+from cm.networks.adm.norm import GroupNorm
+from cm.networks.driver import BuiltInNetwork
+from cm.networks.layers import time_features, zeroed
 from cm.networks.options import Architecture
 
 
-class Encoder(nn.Module):
-    """The embedding, the input blocks and the middle block.
-
-    The embedding and the first and last layers always run in float32; `dtype` is for the rest.
-    """
+class Encoder(BuiltInNetwork):
+    """The embedding, the input blocks and the middle block."""
 
     def __init__(self, arch: Architecture, labels: int) -> None:
         super().__init__()
         arch.check()
-        self.arch, self.dtype, self.recompute = arch, torch.float32, False
+        self.arch = arch
         size = 4 * arch.num_channels
         self.time_embed = nn.Sequential(
             nn.Linear(arch.num_channels, size), nn.SiLU(), nn.Linear(size, size)
@@ -57,7 +55,7 @@ class Encoder(nn.Module):
 
     def embed(self, t: Tensor, y: Tensor | None) -> Tensor:
         """The SiLU of the time and label embedding. A label of -1, or none, adds nothing."""
-        embedding = self.time_embed(blocks.time_features(t, self.arch.num_channels))
+        embedding = self.time_embed(time_features(t, self.arch.num_channels))
         if self.label_emb is not None and y is not None:
             embedding = embedding + self.label_emb(y.clamp(min=0)) * (y >= 0)[:, None]
         return F.silu(embedding)
@@ -70,23 +68,16 @@ class Encoder(nn.Module):
         h = stem(x.contiguous(memory_format=torch.channels_last), embedding)
         outputs = [h.to(self.activation_dtype(x), memory_format=torch.channels_last)]
         for block in (*rest, self.middle_block):
-            outputs.append(self.run(block, embedding, outputs[-1]))
+            outputs.append(self.step(block, embedding, outputs[-1]))
         return outputs
 
-    def activation_dtype(self, x: Tensor) -> torch.dtype:
-        # Forward-mode derivatives overflow in half precision.
-        return x.dtype if self.dtype == torch.float32 or wants_plain() else self.dtype
-
-    def run(self, block: nn.Module, embedding: Tensor, *inputs: Tensor) -> Tensor:
+    def step(self, block: nn.Module, embedding: Tensor, *inputs: Tensor) -> Tensor:
         """Apply a block to its joined inputs. Joining inside spares keeping the joined copy."""
 
         def joined(*parts: Tensor) -> Tensor:
             return block(blocks.join(*parts), embedding)
 
-        if self.recompute and torch.is_grad_enabled() and not wants_plain():
-            replay = self.training and self.arch.dropout > 0 and not embedding.is_meta
-            return checkpoint(joined, *inputs, use_reentrant=False, preserve_rng_state=replay)
-        return joined(*inputs)
+        return self.run(joined, *inputs, dropout=self.arch.dropout)
 
 
 class UNet(Encoder):
@@ -105,7 +96,7 @@ class UNet(Encoder):
                 self.output_blocks.append(Block(layers))
         outputs = arch.channels * (1 + arch.learn_sigma) * arch.patch_size**2
         self.out = blocks.numbered(
-            {0: GroupNorm(width, arch.norm_groups), 2: blocks.zeroed(Conv(width, outputs))}
+            {0: GroupNorm(width, arch.norm_groups), 2: zeroed(Conv(width, outputs))}
         )
 
     def forward(self, x: Tensor, t: Tensor, y: Tensor | None = None) -> Tensor:
@@ -114,6 +105,6 @@ class UNet(Encoder):
         stack = self.encode(x, embedding)
         h = stack.pop()
         for block in self.output_blocks:
-            h = self.run(block, embedding, h, stack.pop())
+            h = self.step(block, embedding, h, stack.pop())
         out = self.out["2"](self.out["0"](h.to(x.dtype)))
         return F.pixel_shuffle(out, self.arch.patch_size) if self.arch.patch_size > 1 else out

@@ -1,0 +1,81 @@
+"""Loads the models that the flags name, for every command and function that runs one."""
+
+from cm import dist_util
+from cm.checkpoints import loading, run_folder, stated_flags
+from cm.checkpoints.stated_flags import Stated
+from cm.checkpoints.weights import Weights
+from cm.diffusion import guidance
+from cm.diffusion.guidance import Guided
+from cm.diffusion.model import Model
+from cm.diffusion.options import Spec
+from cm.errors import UserError
+from cm.networks.options import Runtime
+from cm.planning import sample_plan
+from cm.planning.sample_plan import SamplePlan
+from cm.planning.settings import Settings
+from cm.planning.usage import Usage
+
+_SHARED_WITH_CLASSIFIER = ("image_size", "diffusion_steps", "noise_schedule", "rescale_timesteps")
+
+
+def named(
+    settings: Settings,
+    commands: tuple[str, ...] = loading.GENERATORS,
+    fallback: Stated | None = None,
+) -> Weights:
+    """The model of --model_path, or else of the newest run of one of `commands`."""
+    path = settings["model_path"] or dist_util.from_rank0(lambda: run_folder.newest_run(commands))
+    stated = stated_flags.parsed(settings.given)
+    return loading.load(path, stated, fallback=fallback, preset=settings["preset"])
+
+
+def report(settings: Settings, spec: Spec, usage: Usage) -> None:
+    """Notice the given flags that neither the model's loading and running nor `usage` reads."""
+    on_gpu = dist_util.dev().type == "cuda"
+    (sample_plan.of_inference(settings, spec, on_gpu) | usage).report(settings)
+
+
+def guided(settings: Settings, plan: SamplePlan, model: Model, runtime: Runtime) -> Guided:
+    """The model with the guide and the classifier of the plan."""
+    spec, guide = model.spec, None
+    if plan.guidance.guide_model_path:
+        fallback = stated_flags.parsed(settings.given | {"image_size": spec.image_size})
+        guide = loading.load(plan.guidance.guide_model_path, {}, fallback=fallback)
+    guidance.check(spec, plan.guidance, guide.spec if guide else None)
+    classifier = _classifier(plan, spec) if plan.classifier.classifier_path else None
+    its_runtime = sample_plan.classifier_runtime(runtime, plan.classifier)
+    return Guided(
+        model,
+        plan.guidance,
+        loading.for_inference(guide, runtime) if guide else None,
+        loading.for_inference(classifier, its_runtime) if classifier else None,
+        plan.classifier.classifier_scale,
+    )
+
+
+def _classifier(plan: SamplePlan, spec: Spec) -> Weights:
+    shared = {name: getattr(spec, name) for name in _SHARED_WITH_CLASSIFIER}
+    found = loading.load(plan.classifier.classifier_path, plan.classifier_flags, fallback=shared)
+    if not found.spec.pool:
+        raise UserError(f"{found.path} is not a classifier. Train one with classifier_train.")
+    if spec.kind != "diffusion":
+        raise UserError("Classifier guidance needs a diffusion model. Give another --model_path.")
+    have_names = spec.class_names and found.spec.class_names
+    classes_differ = (
+        spec.labels != found.spec.labels
+        if have_names
+        else 0 < spec.num_classes < len(found.spec.labels)
+    )
+    if found.spec.shape != spec.shape or classes_differ:
+        raise UserError(
+            f"The classifier takes {found.spec.shape} images of {len(found.spec.labels)} classes, "
+            f"the model makes {spec.shape} of {len(spec.labels)}. Give one for the same data."
+        )
+    return found
+
+
+def check_generator(spec: Spec, path: str) -> None:
+    if spec.pool:
+        raise UserError(f"{path} is a classifier. Give it as --classifier_path, beside a model.")
+    if spec.mask_values:
+        raise UserError(f"{path} is a segmentation model. Run it with segmentation_sample.")

@@ -1,0 +1,60 @@
+"""Everything that a model is told besides the noisy input, as one value."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor
+
+from cm.rng import upload
+
+
+@dataclass(frozen=True)
+class Condition:
+    """Each tensor has a row for each sample. Methods and samplers pass it on without looking in.
+
+    y: [B] labels, -1 for none. image: [B, C, H, W], joined to the input. vector: [B, V].
+    has_vector: [B], 0 where the vector is hidden. extra: other tensors, by their item's key.
+    """
+
+    y: Tensor | None = None
+    image: Tensor | None = None
+    vector: Tensor | None = None
+    has_vector: Tensor | None = None
+    extra: Mapping[str, Tensor] = field(default_factory=dict)
+
+    @property
+    def keywords(self) -> dict[str, Tensor]:
+        """The tensors that a network gets by name."""
+        named = {"vector": self.vector, "has_vector": self.has_vector, **self.extra}
+        return {name: tensor for name, tensor in named.items() if tensor is not None}
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Condition":
+        parts = (self.y, self.image, self.vector, self.has_vector)
+        y, image, vector, has_vector = (None if part is None else change(part) for part in parts)
+        extra = {name: change(tensor) for name, tensor in self.extra.items()}
+        return Condition(y, image, vector, has_vector, extra)
+
+    def in_turn(self, ids: Sequence[int]) -> "Condition":
+        """The rows of these samples. A tensor that has too few starts again from its first."""
+        return self.map(lambda tensor: tensor[torch.tensor(ids) % len(tensor)])
+
+    def repeat(self, times: int) -> "Condition":
+        return self.map(lambda tensor: torch.cat([tensor] * times))
+
+    def to(self, device: torch.device) -> "Condition":
+        return self.map(lambda tensor: upload(tensor, device))
+
+    def hidden(self, rows: Tensor | None = None) -> "Condition":
+        """Without the label and the vector, in all rows or where `rows` is true.
+
+        Training hides some, and classifier-free guidance pushes away from the result.
+        """
+        hidden = self
+        if self.y is not None:
+            hide = torch.ones_like(self.y, dtype=torch.bool) if rows is None else rows
+            hidden = replace(hidden, y=self.y.masked_fill(hide, -1))
+        if self.vector is not None:
+            kept = self.vector.new_zeros(len(self.vector)) if rows is None else (~rows).float()
+            hidden = replace(hidden, vector=self.vector * kept[:, None], has_vector=kept)
+        return hidden

@@ -1,0 +1,118 @@
+"""The ways in which a network's input and output stand for a denoiser of x = x0 + sigma·noise."""
+
+import math
+from abc import ABC, abstractmethod
+
+import torch
+from torch import Tensor
+
+from cm.diffusion import schedules
+from cm.diffusion.options import Spec
+from cm.diffusion.schedules import Floats
+from cm.rng import upload
+
+
+def per_image(values: Tensor) -> Tensor:
+    """[B] as [B, 1, 1, 1]."""
+    return values[:, None, None, None]
+
+
+class Preconditioner(ABC):
+    """`sigma` has the shape [B] throughout."""
+
+    def __init__(self, spec: Spec) -> None:
+        self.spec = spec
+
+    @abstractmethod
+    def input_scale(self, sigma: Tensor) -> Tensor:
+        """What x is multiplied by on its way into the network."""
+
+    @abstractmethod
+    def time(self, sigma: Tensor) -> Tensor:
+        """The network's time input."""
+
+    @abstractmethod
+    def estimate(self, x: Tensor, sigma: Tensor, out: Tensor) -> Tensor:
+        """x0, from the network's output."""
+
+    @abstractmethod
+    def start_scale(self, sigma: float) -> float:
+        """What standard normal noise is multiplied by, to start sampling at this level."""
+
+    def loss_weight(self, sigma: Tensor) -> Tensor:
+        """The weight of x0's squared error under which all levels matter about equally."""
+        return sigma**-2 + self.spec.sigma_data**-2
+
+    def levels(self, steps: int) -> Floats:
+        """The falling levels at which a solver's steps begin."""
+        return schedules.karras_grid(steps, *schedules.sigma_range(self.spec))
+
+    @property
+    def pin(self) -> float:
+        """The level at which a model in the boundary form returns its input; else 0."""
+        return schedules.sigma_range(self.spec)[0] if self.spec.boundary else 0.0
+
+    def pinned(self, x0: Tensor, x: Tensor, sigma: Tensor) -> Tensor:
+        return torch.lerp(x0, x, self.pin / per_image(sigma)) if self.spec.boundary else x0
+
+
+class Edm(Preconditioner):
+    """Karras et al. 2022, table 1, with the boundary form of Song et al. 2023, appendix C."""
+
+    def input_scale(self, sigma: Tensor) -> Tensor:
+        return (sigma**2 + self.spec.sigma_data**2).rsqrt()
+
+    def time(self, sigma: Tensor) -> Tensor:
+        return self.spec.time_scale * sigma.log()
+
+    def estimate(self, x: Tensor, sigma: Tensor, out: Tensor) -> Tensor:
+        s, level = self.spec.sigma_data, per_image(sigma)
+        above = level - self.pin
+        c_skip, c_out = s**2 / (above**2 + s**2), above * s * (level**2 + s**2).rsqrt()
+        return torch.addcmul(c_skip * x, c_out, out)
+
+    def start_scale(self, sigma: float) -> float:
+        return sigma
+
+
+class Discrete(Preconditioner):
+    """Ho et al. 2020: the input has unit variance, and the time counts a table's timesteps."""
+
+    def __init__(self, spec: Spec) -> None:
+        super().__init__(spec)
+        self._tables: dict[torch.device, Tensor] = {}
+
+    def input_scale(self, sigma: Tensor) -> Tensor:
+        return (sigma**2 + 1.0).rsqrt()
+
+    def time(self, sigma: Tensor) -> Tensor:
+        """Exact at the table's levels, and linear in ln sigma between them."""
+        if sigma.device not in self._tables:
+            levels = torch.from_numpy(schedules.discrete_sigmas(self.spec)).float()
+            self._tables[sigma.device] = upload(levels, sigma.device)
+        table = self._tables[sigma.device]
+        index = torch.searchsorted(table, sigma.detach().contiguous(), right=True)
+        index = (index - 1).clamp(0, len(table) - 2)
+        below, above = table[index], table[index + 1]
+        t = index + ((sigma / below).log() / (above / below).log()).clamp(0, 1)
+        return t * (1000 / len(table)) if self.spec.rescale_timesteps else t
+
+    def estimate(self, x: Tensor, sigma: Tensor, out: Tensor) -> Tensor:
+        level = per_image(sigma)
+        if self.spec.prediction == "noise":
+            x0 = x - level * out
+        elif self.spec.prediction == "v":
+            x0 = x / (1 + level**2) - level * (1 + level**2).rsqrt() * out
+        else:
+            x0 = out.clone()  # a CUDA graph reuses its output's memory
+        return self.pinned(x0, x, sigma)
+
+    def start_scale(self, sigma: float) -> float:
+        return math.hypot(1, sigma)
+
+
+PRECONDITIONERS: dict[str, type[Preconditioner]] = {"continuous": Edm, "discrete": Discrete}
+
+
+def preconditioner_of(spec: Spec) -> Preconditioner:
+    return PRECONDITIONERS[spec.form](spec)

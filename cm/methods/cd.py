@@ -1,0 +1,96 @@
+"""Consistency distillation, and its twin without a teacher (Song et al. 2023)."""
+
+import math
+
+from torch import Tensor
+
+from cm.diffusion.guidance import Guided
+from cm.diffusion.model import Model
+from cm.diffusion.options import Spec
+from cm.diffusion.schedules import karras, sigma_range
+from cm.errors import UserError
+from cm.flags import Options
+from cm.methods.base import Helpers, Objective, Recipe, Stage, becomes, frozen
+from cm.methods.consistency import Consistency
+from cm.methods.options import Grid
+from cm.methods.table import Target
+from cm.methods.teacher import FromDiffusion
+from cm.rng import Rng
+
+
+def target_rate_and_scales(grid: Grid, target: Target, step: int, total: int) -> tuple[float, int]:
+    """Appendix C: the target's EMA rate and the number of levels."""
+    first, last = grid.start_scales, grid.end_scales
+    if grid.scale_mode == "fixed":
+        return target.start_ema, first
+    n = max(1, math.ceil(math.sqrt(step / total * ((last + 1) ** 2 - first**2) + first**2) - 1))
+    adaptive = target.target_ema_mode == "adaptive"
+    return target.start_ema ** (first / n) if adaptive else target.start_ema, n + 1
+
+
+def _objective(
+    options: Options, steps: int, model: Model, helpers: Helpers, teacher: Guided | None
+) -> Objective:
+    low, high = sigma_range(becomes(model, "consistency", boundary=True).spec)
+
+    def curriculum(step: int) -> tuple[float, int]:
+        return target_rate_and_scales(options[Grid], options[Target], step, steps)
+
+    def pairs(rng: Rng, step: int) -> tuple[Tensor, Tensor]:
+        """Neighbours on the Karras grid, all equally likely."""
+        gaps = curriculum(step)[1] - 1
+        index = rng.integers("index", gaps)
+        return karras(index / gaps, low, high), karras((index + 1) / gaps, low, high)
+
+    return Consistency(
+        model,
+        options,
+        pairs,
+        teacher,
+        target=helpers["target"] if "target" in helpers else frozen(model),
+        target_rate=lambda step: curriculum(step)[0],
+        second_order=True,
+    )
+
+
+def _check(grid: Grid, target: Target) -> None:
+    pair = (target.target_ema_mode, grid.scale_mode)
+    if pair == ("adaptive", "fixed") or grid.scale_mode == "progdist":
+        raise UserError(
+            f"--target_ema_mode {pair[0]} with --scale_mode {pair[1]} does not suit this method. "
+            "Use fixed and fixed, fixed and progressive, or adaptive and progressive."
+        )
+    if grid.scale_mode == "fixed" and grid.start_scales < 2:
+        raise UserError("--start_scales must be at least 2, to give a pair of noise levels.")
+    if grid.scale_mode == "progressive" and grid.end_scales < grid.start_scales:
+        raise UserError("--end_scales is below --start_scales. Raise it.")
+
+
+def _idle(grid: Grid) -> dict[str, str]:
+    return {"end_scales": "with --scale_mode fixed"} if grid.scale_mode == "fixed" else {}
+
+
+class ConsistencyDistillation(FromDiffusion):
+    def tuning(self, steps: int) -> list[Stage]:
+        _check(self.options[Grid], self.options[Target])
+
+        def make(model: Model, helpers: Helpers) -> Objective:
+            return _objective(self.options, steps, model, helpers, self.teacher(model, helpers))
+
+        return [Stage("consistency_distillation", steps, make)]
+
+    def idle(self, spec: Spec) -> dict[str, str]:
+        return super().idle(spec) | _idle(self.options[Grid])
+
+
+class ConsistencyTraining(Recipe):
+    def stages(self, steps: int) -> list[Stage]:
+        _check(self.options[Grid], self.options[Target])
+
+        def make(model: Model, helpers: Helpers) -> Objective:
+            return _objective(self.options, steps, model, helpers, None)
+
+        return [Stage("consistency_training", steps, make)]
+
+    def idle(self, spec: Spec) -> dict[str, str]:
+        return _idle(self.options[Grid])

@@ -1,0 +1,56 @@
+"""Discrete-time diffusion (Ho et al. 2020), and the losses of Nichol and Dhariwal 2021."""
+
+import torch
+from torch import Tensor
+
+from cm.data.dataset import Batch
+from cm.diffusion.model import Model
+from cm.diffusion.options import Spec
+from cm.errors import UserError
+from cm.methods.base import Helpers, Objective, Recipe, Stage, becomes, noised
+from cm.methods.distances import squared_error
+from cm.methods.options import Timing
+from cm.methods.table import Bound
+from cm.methods.timesteps import OnTimesteps
+from cm.rng import Rng
+
+
+class Ddpm(OnTimesteps):
+    def __init__(self, model: Model, timing: Timing, bound: Bound) -> None:
+        super().__init__(model, timing)
+        self.bound = bound
+
+    def forward(self, batch: Batch, rng: Rng, step: int) -> dict[str, Tensor]:
+        t, weight = self.timesteps.draw(rng)
+        sigma, count = self.chain.sigma[t], len(self.chain)
+        predicted = self.model.denoise(noised(batch.x, sigma, rng), sigma, batch.cond)
+        if self.bound.use_kl:
+            terms = {"loss": count * self.chain.bits(batch.x, t, predicted)}
+        else:
+            # The error in the network's own output is a multiple of the error in x0.
+            scales = {"noise": sigma**-2, "v": 1 + sigma**-2, "x0": torch.ones_like(sigma)}
+            mse = scales[self.model.spec.prediction] * squared_error(predicted.x0, batch.x)
+            terms = {"loss": mse, "mse": mse}
+            if predicted.var_mix is not None:
+                vb = self.chain.bits(batch.x, t, predicted._replace(x0=predicted.x0.detach()))
+                vb = vb * (count / 1000 if self.bound.rescale_learned_sigmas else 1)
+                terms |= {"loss": mse + vb, "vb": vb}
+        hidden = {"_t": t, "_unweighted": terms["loss"], "_quantile": t / count}
+        return {name: weight * value for name, value in terms.items()} | hidden
+
+
+class DdpmTraining(Recipe):
+    def stages(self, steps: int) -> list[Stage]:
+        if self.options[Timing].schedule_sampler == "lognormal":
+            raise UserError(
+                "ddpm takes --schedule_sampler uniform or loss-second-moment, not lognormal."
+            )
+        return [Stage("ddpm", steps, self._objective)]
+
+    def _objective(self, model: Model, helpers: Helpers) -> Objective:
+        return Ddpm(becomes(model, "diffusion"), self.options[Timing], self.options[Bound])
+
+    def idle(self, spec: Spec) -> dict[str, str]:
+        if self.options[Bound].use_kl or not spec.learn_sigma:
+            return {"rescale_learned_sigmas": "outside the hybrid loss of --learn_sigma True"}
+        return {}

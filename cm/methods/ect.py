@@ -1,0 +1,54 @@
+"""Easy consistency tuning (Geng et al. 2024)."""
+
+import math
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cm.diffusion.model import Model
+from cm.errors import UserError
+from cm.methods.base import Helpers, Objective, Stage, becomes, log_normal
+from cm.methods.consistency import Consistency, Pairs
+from cm.methods.options import TuningLevels
+from cm.methods.table import METHODS, Ect
+from cm.methods.teacher import FromDiffusion
+from cm.rng import Rng
+
+
+def ratio(ect: Ect, step: int, total: int) -> float:
+    """The paper's q^(a+1): it doubles in stages of equal length."""
+    first, last = ect.ect_start_ratio, ect.ect_end_ratio
+    stages = math.ceil(math.log2(last / first)) + 1
+    return min(first * 2 ** (step * stages // total), last)
+
+
+def pairs(ect: Ect, levels: TuningLevels, total: int) -> Pairs:
+    """Equation 15."""
+
+    def draw(rng: Rng, step: int) -> tuple[Tensor, Tensor]:
+        t = log_normal(rng, levels.tune_log_mean, levels.tune_log_std)
+        gap = (1 + 8 * torch.sigmoid(-t)) / ratio(ect, step, total)
+        return t, t * (1 - gap).clamp(min=0)
+
+    return draw
+
+
+class EasyTuning(FromDiffusion):
+    def tuning(self, steps: int) -> list[Stage]:
+        if self.options[Ect].ect_end_ratio < self.options[Ect].ect_start_ratio:
+            raise UserError("--ect_end_ratio is below --ect_start_ratio. Raise it.")
+        return [Stage("ect", steps, partial(self._objective, steps), inherits=("teacher",))]
+
+    def _objective(self, steps: int, model: Model, helpers: Helpers) -> Objective:
+        teacher = self.teacher(model, helpers) if self.distils else None
+        becomes(model, "consistency", model.spec.boundary)
+        drawn = pairs(self.options[Ect], self.options[TuningLevels], steps)
+        return Consistency(model, self.options, drawn, teacher)
+
+    def derived(self, steps: int, few_step: bool, stated: Mapping[str, Any]) -> dict[str, Any]:
+        """Wide gaps would turn a model that takes one step already back into a denoiser."""
+        last = stated.get("ect_end_ratio", METHODS["ect"].defaults["ect_end_ratio"])
+        return {"ect_start_ratio": last} if few_step else {}

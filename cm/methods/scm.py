@@ -1,0 +1,87 @@
+"""Continuous-time consistency, sCT and sCD (Lu and Song 2025), on a denoiser in sigma space."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from cm.data.dataset import Batch
+from cm.diffusion.condition import Condition
+from cm.diffusion.guidance import Guided
+from cm.diffusion.model import Model
+from cm.diffusion.preconditioners import Edm, per_image
+from cm.methods.base import Helpers, Objective, Stage, becomes, log_normal, same_dropout
+from cm.methods.consistency import quantile
+from cm.methods.distances import PIXELS, squared_error
+from cm.methods.options import TuningLevels
+from cm.methods.table import Scm
+from cm.methods.teacher import FromDiffusion, Taught
+from cm.networks.layers import time_features, zeroed
+from cm.rng import Rng
+
+_FEATURES = 128
+
+
+class Continuous(Taught):
+    """TrigFlow's t is arctan(sigma / sigma_data), and its x_t is x·cos t."""
+
+    def __init__(
+        self, model: Model, levels: TuningLevels, warmup_steps: int, teacher: Guided | None = None
+    ) -> None:
+        super().__init__(model, teacher)
+        self.levels, self.warmup_steps = levels, warmup_steps
+        self.log_weight = zeroed(nn.Linear(_FEATURES, 1))
+
+    def velocity(self, x_t: Tensor, t: Tensor, cond: Condition) -> Tensor:
+        """The paper's F, from f = cos t·x_t - sin t·sigma_data·F."""
+        s, cos, sin = self.model.spec.sigma_data, per_image(t.cos()), per_image(t.sin())
+        x, sigma = x_t / cos, s * t.tan()
+        if isinstance(self.model.preconditioner, Edm):  # the same, without cancellation at small t
+            return -self.model.raw(x, sigma, cond.y, cond.image, **cond.keywords)
+        return (cos * x_t - self.model.denoise(x, sigma, cond).x0) / (sin * s)
+
+    @torch.no_grad()
+    def tangent(self, x_t: Tensor, t: Tensor, v: Tensor, cond: Condition, warm: float) -> Tensor:
+        """cos t·df/dt along v, once `warm` is 1."""
+        s, both = self.model.spec.sigma_data, t.cos() * t.sin()
+        with self.model.plain_kernels(), same_dropout(x_t.device):
+            value, derivative, *_ = torch.func.jvp(
+                lambda x, time: self.velocity(x, time, cond), (x_t, t), (per_image(both) * v, both)
+            )
+        steady = per_image(t.cos() ** 2) * (s * value - v)
+        return -steady - warm * (per_image(both) * x_t + s * derivative)
+
+    def forward(self, batch: Batch, rng: Rng, step: int) -> dict[str, Tensor]:
+        s = self.model.spec.sigma_data
+        sigma = log_normal(rng, self.levels.tune_log_mean, self.levels.tune_log_std)
+        t = (sigma / s).atan()
+        cos, sin = per_image(t.cos()), per_image(t.sin())
+        slope = rng.normal("noise", batch.x.shape[1:])
+        x = batch.x + per_image(sigma) * slope
+        if self.teacher is not None:
+            with torch.no_grad():
+                slope = self.slope(x, sigma, sigma, batch.cond)
+        v = cos * s * slope - sin * (x - per_image(sigma) * slope)
+        g = self.tangent(cos * x, t, v, batch.cond, min(1, (step + 1) / max(self.warmup_steps, 1)))
+        g = g / (torch.linalg.vector_norm(g, dim=PIXELS, keepdim=True) + 0.1)
+        out = self.velocity(cos * x, t, batch.cond)
+        error = squared_error(out, out.detach() + g)
+        # The error is about 1/d, so ln d is where the learned weight would have to travel first.
+        w = self.log_weight(time_features(sigma.log(), _FEATURES))[:, 0]
+        loss = (w + math.log(math.prod(g.shape[1:]))).exp() * error - w
+        return {"loss": loss, "_quantile": quantile(sigma)}
+
+
+class ContinuousTuning(FromDiffusion):
+    def tuning(self, steps: int) -> list[Stage]:
+        return [Stage("scm", steps, self._objective)]
+
+    def _objective(self, model: Model, helpers: Helpers) -> Objective:
+        teacher = self.teacher(model, helpers) if self.distils else None
+        levels, warmup = self.options[TuningLevels], self.options[Scm].tangent_warmup_steps or 0
+        return Continuous(becomes(model, "consistency"), levels, warmup, teacher)
+
+    def derived(self, steps: int, few_step: bool, stated: Mapping[str, Any]) -> dict[str, Any]:
+        return {"tangent_warmup_steps": min(10000, max(steps, 0) // 10)}

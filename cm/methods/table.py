@@ -1,0 +1,180 @@
+"""The table of methods, and the flags that are one method's own. It imports no torch."""
+
+import importlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from cm.diffusion.options import Guidance, Spec
+from cm.flags import flag
+from cm.methods.options import (
+    DiffusionLevels,
+    Distilling,
+    Grid,
+    Loss,
+    Pretraining,
+    Teacher,
+    Timing,
+    TuningLevels,
+    Weighting,
+)
+
+if TYPE_CHECKING:
+    from cm.methods.base import Recipe
+
+
+@dataclass(frozen=True)
+class Method:
+    """One row of the table.
+
+    `recipe` names the class, as module:class, that turns the flags of `groups` into stages.
+    `defaults` apply unless the line takes those of one of OpenAI's programs. The method leaves a
+    model of this `kind`, in the boundary form or not. It needs one of this `form`, if that is set.
+    """
+
+    recipe: str
+    groups: tuple[type, ...]
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+    kind: str = "consistency"
+    boundary: bool = False
+    form: str = ""
+
+    def load(self) -> "type[Recipe]":
+        module, _, name = self.recipe.partition(":")
+        return getattr(importlib.import_module(module), name)
+
+    def can_train(self, spec: Spec) -> bool:
+        return self.form in ("", spec.form)
+
+
+@dataclass(frozen=True)
+class Ect:
+    """ect and cmt"""
+
+    ect_start_ratio: float = flag(2.0, "sigma over the gap, at first", low=1)
+    ect_end_ratio: float = flag(256.0, "sigma over the gap, at last", low=1)
+
+
+@dataclass(frozen=True)
+class Cmt:
+    """cmt"""
+
+    midtrain_steps: int | None = flag(
+        None, "how many of the steps regress on the teacher's trajectories", low=1
+    )
+    trajectory_steps: int = flag(16, "teacher calls in one trajectory", low=2)
+
+
+@dataclass(frozen=True)
+class Scm:
+    """scm"""
+
+    tangent_warmup_steps: int | None = flag(
+        None, "steps until the tangent has its full weight", low=0
+    )
+
+
+@dataclass(frozen=True)
+class Target:
+    """consistency_distillation and consistency_training"""
+
+    target_ema_mode: str = flag(
+        "fixed", "how the target's EMA rate moves", choices=("fixed", "adaptive")
+    )
+    start_ema: float = flag(0.0, "the target's EMA rate at first", low=0, high=1)
+
+
+@dataclass(frozen=True)
+class Halving:
+    """progdist"""
+
+    distill_steps_per_iter: int | None = flag(
+        None, "steps for each halving; default: an even share", low=1
+    )
+
+
+@dataclass(frozen=True)
+class Bound:
+    """ddpm"""
+
+    use_kl: bool = flag(False, "train on the variational bound alone")
+    rescale_learned_sigmas: bool = flag(
+        False, "weigh the bound by timesteps/1000 in the hybrid loss"
+    )
+
+
+_TAUGHT = (Teacher, Pretraining, DiffusionLevels, Guidance)
+_ECT_GROUPS = (*_TAUGHT, Distilling, Loss, Weighting, TuningLevels, Ect)
+_ROBUST = {"loss_norm": "pseudo-huber", "weight_schedule": "gap"}
+# Higher than EDM's levels, because a short run must also learn the coarse shapes.
+_TEACH = {"sigma_log_mean": -0.5, "sigma_log_std": 1.4}
+_ECT = _TEACH | _ROBUST | {"tune_log_mean": -0.4, "tune_log_std": 1.8, "ect_end_ratio": 32}
+
+METHODS = {
+    "ect": Method("cm.methods.ect:EasyTuning", _ECT_GROUPS, _ECT),
+    "cmt": Method(
+        "cm.methods.cmt:MidTrainedTuning",
+        (*_ECT_GROUPS, Cmt),
+        _ECT | {"ect_start_ratio": 16, "trajectory_steps": 8},
+    ),
+    "scm": Method(
+        "cm.methods.scm:ContinuousTuning",
+        (*_TAUGHT, Distilling, TuningLevels, Scm),
+        _TEACH | {"tune_log_mean": -1.0, "tune_log_std": 1.6},
+    ),
+    "ict": Method(
+        "cm.methods.ict:ImprovedTraining",
+        (Teacher, Loss, Weighting, TuningLevels, Grid),
+        _ROBUST | {"start_scales": 10, "end_scales": 1280},
+        boundary=True,
+    ),
+    "consistency_distillation": Method(
+        "cm.methods.cd:ConsistencyDistillation",
+        (*_TAUGHT, Loss, Weighting, Grid, Target),
+        _TEACH | _ROBUST | {"start_scales": 18},
+        boundary=True,
+    ),
+    "consistency_training": Method(
+        "cm.methods.cd:ConsistencyTraining",
+        (Teacher, Loss, Weighting, Grid, Target),
+        {
+            "weight_schedule": "uniform",
+            "target_ema_mode": "adaptive",
+            "scale_mode": "progressive",
+            "start_ema": 0.9,
+            "start_scales": 2,
+            "end_scales": 150,
+        },
+        boundary=True,
+    ),
+    "progdist": Method(
+        "cm.methods.progdist:ProgressiveDistillation",
+        (*_TAUGHT, Loss, Weighting, Grid, Halving),
+        _TEACH | {"scale_mode": "progdist", "start_scales": 8, "weight_schedule": "truncated-snr"},
+        kind="progdist",
+    ),
+    "edm": Method(
+        "cm.methods.edm:EdmTraining", (DiffusionLevels, Weighting, Timing), _TEACH, kind="diffusion"
+    ),
+    "ddpm": Method(
+        "cm.methods.ddpm:DdpmTraining", (Timing, Bound), kind="diffusion", form="discrete"
+    ),
+}
+DEFAULT = "ect"
+
+
+@dataclass(frozen=True)
+class Mode:
+    """Method"""
+
+    training_mode: str = flag(DEFAULT, "docs/methods.md compares them", choices=tuple(METHODS))
+
+
+GROUPS = (Mode, *dict.fromkeys(group for method in METHODS.values() for group in method.groups))
+
+
+def continuing(spec: Spec) -> str:
+    """The method that trains a model further without changing what it is."""
+    if spec.kind not in ("diffusion", "classifier"):
+        return DEFAULT
+    return next((name for name, method in METHODS.items() if method.form == spec.form), "edm")

@@ -1,0 +1,124 @@
+"""Sizes, checks and builds the ADM U-Net and classifier."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+
+from cm.flags import Size
+from cm.networks.adm.blocks import Conv, Pointwise
+from cm.networks.adm.classifier import Classifier
+from cm.networks.adm.unet import Encoder, UNet
+from cm.networks.driver import BuiltInDriver, Values
+
+if TYPE_CHECKING:
+    from cm.diffusion.options import Spec
+
+_HEADS = ("num_heads", "num_heads_upsample", "num_head_channels")
+
+
+class AdmDriver(BuiltInDriver):
+    label_table = "label_emb.weight"
+
+    def build(self, spec: Spec, factory: object) -> nn.Module:
+        return Classifier(spec) if spec.pool else UNet(spec)
+
+    def size_unit(self, values: Values) -> int | None:
+        levels = len(values.get("channel_mult", ()))
+        return values.get("patch_size", 1) * 2 ** (levels - 1) if levels else None
+
+    def sized(self, values: Values, size: Size, on_gpu: bool) -> dict[str, Any]:
+        """Levels down to about 8 pixels, with attention on the smallest."""
+        short = min(size)
+        chosen = "channel_mult" in values or "num_channels" in values
+        # On a CPU, folding patches buys four times the width's worth of training.
+        patch = values.get("patch_size", 2 if short > 16 and not (on_gpu or chosen) else 1)
+        levels, (height, width) = 1, (side // patch for side in size)
+        while levels < 6 and min(height, width) >= (12 if levels > 1 else 8):
+            if (height % 2 or width % 2) and patch * 2 ** (levels - 1) >= 4:
+                break
+            levels, height, width = levels + 1, height // 2, width // 2
+        mult = values.get("channel_mult") or (1, 2, 2, 2, 4, 4)[:levels]
+        channels = values.get("num_channels", 32 if short <= 16 else 128 if on_gpu else 48)
+        heights = [max(1, size.height // patch >> level) for level in range(len(mult))]
+        found = {
+            "patch_size": patch,
+            "num_channels": channels,
+            "channel_mult": mult,
+            "num_res_blocks": 2 if on_gpu and short > 16 else 1,
+            "attention_resolutions": [h for h in heights[1:] if h <= (16 if on_gpu else 8)],
+        }
+        if channels < 64:  # a group of one channel would erase that channel's mean
+            found["norm_groups"] = 8
+        if "num_heads" not in values:
+            widths = [int(m * channels) for m in mult]
+            found["num_head_channels"] = next(
+                size for size in (32, 16, 8, 4, 2, 1) if all(w % size == 0 for w in widths)
+            )
+        return found
+
+    def completed(self, spec: Spec) -> Spec:
+        # guided-diffusion, whose models are the discrete-time ones, has 3-D pointwise weights.
+        return _checked(replace(spec, qkv_rank=3 if spec.discrete else 4).explicit())
+
+    def refitted(self, old: Spec, new: Spec) -> Spec:
+        old = old.explicit()
+        scaled = tuple(
+            resolution * new.image_size.height // old.image_size.height
+            for resolution in old.attention_resolutions
+        )
+        return _checked(replace(new, channel_mult=old.channel_mult, attention_resolutions=scaled))
+
+    def contradiction(self, spec: Spec, name: str, stated: Values) -> Any:
+        """Several sets of flags can describe one network, so it is networks that are compared."""
+        if name == "use_new_attention_order" and spec.qkv_rank == 4:
+            return None  # consistency_models ignores it
+        if name in _HEADS:
+            heads: dict[str, Any] = {"num_head_channels": -1} if "num_heads" in stated else {}
+            heads |= {key: stated[key] for key in _HEADS if key in stated}
+            if spec.heads_by_block() == replace(spec, **heads).heads_by_block():
+                return None
+            return ", ".join(f"{key} {getattr(spec, key)}" for key in _HEADS)
+        if name in ("channel_mult", "attention_resolutions"):
+            other, mine = replace(spec, **{name: stated[name]}).explicit(), spec.explicit()
+            same_attention = other.attention_resolutions == mine.attention_resolutions
+            return None if other.widths == mine.widths and same_attention else getattr(mine, name)
+        return super().contradiction(spec, name, stated)
+
+    def idle(self, spec: Spec) -> dict[str, str]:
+        idle = {}
+        if spec.qkv_rank == 4:
+            idle["use_new_attention_order"] = "on this model"
+        if len(spec.widths) == 1:
+            idle["resblock_updown"] = "on a network of one level"
+        if spec.pool or not spec.explicit().attention_resolutions:
+            idle["num_heads_upsample"] = "without attention in the output blocks"
+        if spec.num_head_channels > 0:
+            idle |= dict.fromkeys(
+                _HEADS[:2], f"beside --num_head_channels {spec.num_head_channels}"
+            )
+        return idle
+
+    def store_in_compute_type(self, net: nn.Module) -> None:
+        assert isinstance(net, Encoder)
+        for block in [*net.input_blocks[1:], net.middle_block, *getattr(net, "output_blocks", [])]:
+            for layer in block.modules():
+                if isinstance(layer, Conv | Pointwise):
+                    layer.to(net.dtype)
+
+    def compile(self, net: nn.Module, device: torch.device, cuda_graphs: bool) -> None:
+        if device.type != "cpu":
+            super().compile(net, device, cuda_graphs)
+            return
+        # It is channels-last already, and the layout pass would transpose its [B, H, W, C] views.
+        # Each batch size gets its own code: torch fails to build the norm's for a variable one.
+        net.compile(dynamic=False, options={"layout_optimization": False})
+
+
+def _checked(spec: Spec) -> Spec:
+    spec.check()
+    spec.heads_by_block()
+    return spec

@@ -1,0 +1,29 @@
+"""A network that the user builds, with a function that takes the model's spec."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from torch import nn
+
+from cm.errors import UserError
+from cm.networks.driver import Driver
+from cm.networks.table import SHAPE_FLAGS
+
+if TYPE_CHECKING:
+    from cm.diffusion.options import Spec
+
+
+class CustomDriver(Driver):
+    def build(self, spec: Spec, factory: Callable[[Spec], nn.Module] | None) -> nn.Module:
+        if factory is None:
+            raise UserError(
+                "This model has a network of its author's own. Load it from Python, "
+                "with cm.load(path, network=TheSameClass)."
+            )
+        return factory(spec)
+
+    def idle(self, spec: Spec) -> dict[str, str]:
+        unless = "on your own network, unless that reads it from its spec"
+        return super().idle(spec) | dict.fromkeys(SHAPE_FLAGS, unless)

@@ -1,0 +1,134 @@
+"""What cm must know of a kind of network to size it, build it and run it quickly."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.checkpoint import checkpoint
+
+from cm.flags import Size
+from cm.networks.attention import Attention, choose_kernel
+from cm.networks.options import Runtime
+
+if TYPE_CHECKING:
+    from cm.diffusion.options import Spec
+
+Values = Mapping[str, Any]
+"""Flags by name, without those that are still at their field's default."""
+
+
+class Driver:
+    """Stands between cm and a module with `forward(x, t, y)`, which `Model.net` holds bare.
+
+    These defaults suit a module that others wrote: it runs under autocast, on torch's own kernels.
+    """
+
+    built_in = False
+    """Whether it casts its own activations, and its state dict is all of its state."""
+    label_table = ""
+    """The key of the tensor that has a row for each class."""
+
+    def build(self, spec: Spec, factory: Callable[[Spec], nn.Module] | None) -> nn.Module:
+        raise NotImplementedError
+
+    def size_unit(self, values: Values) -> int | None:
+        """What the input's sides must be multiples of, if the flags decide that already."""
+        return None
+
+    def sized(self, values: Values, size: Size, on_gpu: bool) -> dict[str, Any]:
+        """Flags that suit an input of this size."""
+        return {}
+
+    def width(self, values: Values) -> float:
+        """For the default learning rate: the first level's channels in a U-Net that is as wide."""
+        return float(values.get("num_channels", 128))
+
+    def completed(self, spec: Spec) -> Spec:
+        """A new model's spec with nothing left implicit. One that cannot be built is refused."""
+        return spec
+
+    def refitted(self, old: Spec, new: Spec) -> Spec:
+        """`new`, with the settings that depend on its size and channels brought along."""
+        return new
+
+    def contradiction(self, spec: Spec, name: str, stated: Values) -> Any:
+        """What the spec has, if the stated flag `name` describes another network; else None."""
+        return None if getattr(spec, name) == stated[name] else getattr(spec, name)
+
+    def idle(self, spec: Spec) -> dict[str, str]:
+        """Those of its own flags and of `Runtime`'s that have no effect, each with the reason."""
+        return dict.fromkeys(("attention", "use_checkpoint"), "on a network that is not cm's own")
+
+    def configure(
+        self, net: nn.Module, runtime: Runtime, dtype: torch.dtype, device: torch.device
+    ) -> None:
+        """Set the precision, the attention kernel and recomputation."""
+
+    def store_in_compute_type(self, net: nn.Module) -> None:
+        """Keep frozen weights in the type that they are used in: same results, less memory."""
+
+    def compile(self, net: nn.Module, device: torch.device, cuda_graphs: bool) -> None:
+        net.compile(mode="reduce-overhead" if cuda_graphs and device.type == "cuda" else None)
+
+    @contextmanager
+    def plain_kernels(self, net: nn.Module) -> Iterator[None]:
+        """Inside, the network uses only operations that have forward-mode derivatives."""
+        with sdpa_kernel(SDPBackend.MATH), ExitStack() as hooks:
+            for layer in net.modules():
+                if isinstance(layer, nn.GroupNorm):  # it has that derivative in one layout only
+                    hook = layer.register_forward_pre_hook(lambda _, x: x[0].contiguous())
+                    hooks.callback(hook.remove)
+            yield
+
+
+class BuiltInNetwork(nn.Module):
+    """A network of cm's own. Its trunk runs in `dtype`, and its first and last layers never do."""
+
+    dtype = torch.float32
+    recompute = False
+    plain = False
+
+    def activation_dtype(self, x: torch.Tensor) -> torch.dtype:
+        # Forward-mode derivatives overflow in half precision.
+        return x.dtype if self.dtype == torch.float32 or self.plain else self.dtype
+
+    def run(self, block: Callable[..., torch.Tensor], *inputs: Any, dropout: float) -> torch.Tensor:
+        """Apply a block, and under --use_checkpoint keep only its inputs for the backward pass."""
+        if not self.recompute or not torch.is_grad_enabled() or self.plain:
+            return block(*inputs)
+        replay = self.training and dropout > 0 and not inputs[0].is_meta
+        return checkpoint(block, *inputs, use_reentrant=False, preserve_rng_state=replay)
+
+
+class BuiltInDriver(Driver):
+    """Drives a `BuiltInNetwork`. Any of its layers may have a `plain` switch."""
+
+    built_in = True
+
+    def idle(self, spec: Spec) -> dict[str, str]:
+        return {}
+
+    def configure(
+        self, net: nn.Module, runtime: Runtime, dtype: torch.dtype, device: torch.device
+    ) -> None:
+        assert isinstance(net, BuiltInNetwork)
+        net.dtype, net.recompute = dtype, runtime.use_checkpoint
+        for layer in net.modules():
+            if isinstance(layer, Attention):
+                layer.kernel = choose_kernel(runtime.attention, device, dtype, layer.head_size)
+
+    @contextmanager
+    def plain_kernels(self, net: nn.Module) -> Iterator[None]:
+        layers: list[Any] = [layer for layer in net.modules() if hasattr(layer, "plain")]
+        for layer in layers:
+            layer.plain = True
+        try:
+            yield
+        finally:
+            for layer in layers:
+                layer.plain = False

@@ -1,0 +1,114 @@
+"""The spec of the model that a run trains, and whether its teacher and its data fit it."""
+
+from dataclasses import replace
+
+from cm.checkpoints import stated_flags
+from cm.data.sources import same_data
+from cm.diffusion import guidance as guiding
+from cm.diffusion import schedules
+from cm.diffusion.options import Guidance, Spec
+from cm.errors import UserError
+from cm.flags import spell
+from cm.methods import table as methods
+from cm.methods.base import Recipe
+from cm.methods.options import Pretraining, Teacher
+from cm.methods.table import METHODS
+from cm.networks.table import driver_of
+from cm.planning.facts import DataFacts, Facts, TrainCommand
+from cm.planning.precedence import network_of
+from cm.planning.resuming import ANOTHER_RUN
+from cm.planning.settings import Settings
+
+
+def spec_of(settings: Settings, command: TrainCommand, facts: Facts, data: DataFacts) -> Spec:
+    network, base = network_of(settings, command, facts), facts.base
+    if base is None:
+        spec = Spec(**{**settings.of(Spec), **data.traits, "network": network})
+        spec = spec.in_form(METHODS[settings["training_mode"]].form)
+        if spec.learn_sigma and not spec.discrete:
+            raise UserError("--learn_sigma True needs --training_mode ddpm. Drop one.")
+        spec = driver_of(network).completed(spec)
+    else:
+        if bool(base.pool) != bool(data.traits.get("pool")):
+            raise UserError(
+                f"{facts.base_path} is another kind of network than {command.name} trains. "
+                "Give another."
+            )
+        spec = replace(
+            base, **{**{name: settings[name] for name in stated_flags.FREE}, **data.traits}
+        )
+        if facts.resumed or not settings["init_from"]:
+            _check_same_data(base, facts, data)
+        spec = driver_of(network).refitted(base, spec)
+    schedules.sigma_range(spec)
+    return spec
+
+
+def _check_same_data(base: Spec, facts: Facts, data: DataFacts) -> None:
+    if facts.resumed and facts.record and not same_data(facts.record["data"], data.fingerprint):
+        raise UserError(
+            f"{facts.resumed.folder} was trained on another data set than this one. {ANOTHER_RUN}"
+        )
+    for name, now in data.traits.items():
+        before = getattr(base, name)
+        if before != now and (before or name != "class_names"):
+            mend = (
+                ANOTHER_RUN
+                if facts.resumed
+                else "Fine-tune it on this data first, with --init_from."
+            )
+            raise UserError(
+                f"The data gives {name} {spell(now)[:200] or 'none'}, but {facts.base_path} has "
+                f"{spell(before)[:200] or 'none'}. {mend}"
+            )
+
+
+def check_method(settings: Settings, recipe: Recipe, spec: Spec, facts: Facts) -> None:
+    """Refuse a method that the model, the teacher or the guidance does not suit."""
+    mode = settings["training_mode"]
+    method = METHODS[mode]
+    if not settings["total_training_steps"] and method.kind != "diffusion":
+        raise UserError(f"{mode} has a curriculum, so it needs --total_training_steps above 0.")
+    if settings["teacher_model_path"] and Teacher not in method.groups:
+        raise UserError(f"{mode} has no teacher. To start from that model, give it as --init_from.")
+    if settings["teacher_model_path"] and settings["pretrain_steps"]:
+        raise UserError(
+            "--pretrain_steps trains a teacher, and --teacher_model_path gives one. Drop one."
+        )
+    if not method.can_train(spec):
+        mend = methods.continuing(replace(spec, kind="diffusion"))
+        raise UserError(
+            f"{mode} needs a {method.form} model, and this is a {spec.form} one. "
+            f"Use --training_mode {mend}."
+        )
+    if facts.record:  # its teacher was checked when the run began
+        return
+    guidance = settings.build(Guidance)
+    if recipe.needs_teacher:
+        _check_teacher(settings, recipe, spec, facts)
+        guiding.check(facts.teacher or spec, guidance, facts.guide)
+    elif guidance.guidance_scale != 1 or facts.guide:
+        raise UserError(
+            f"Guidance applies to a teacher, and this {mode} run follows none. Drop it."
+        )
+
+
+def _check_teacher(settings: Settings, recipe: Recipe, spec: Spec, facts: Facts) -> None:
+    mode, pretrains = settings["training_mode"], recipe.options[Pretraining].pretrain_steps
+    if not (facts.teacher or pretrains or settings["init_from"] or settings["dry_run"]):
+        raise UserError(
+            f"{mode} needs a teacher. Give --teacher_model_path, or --pretrain_steps to train one."
+        )
+    teacher = facts.teacher or spec
+    halves_again = teacher.kind == METHODS[mode].kind != "consistency"
+    if teacher.kind != "diffusion" and not (halves_again or pretrains):
+        raise UserError(
+            f"The teacher is a {teacher.kind} model. Give a diffusion model as "
+            "--teacher_model_path."
+        )
+    its, ours = ((s.shape, s.num_classes, s.cond_channels) for s in (teacher, spec))
+    if its != ours:
+        raise UserError(
+            f"The teacher makes {teacher.shape} images of {teacher.num_classes} classes, the "
+            f"student {spec.shape} of {spec.num_classes}. Give a teacher trained on the same data."
+        )

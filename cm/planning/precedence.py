@@ -1,0 +1,161 @@
+"""Where each flag of a training run gets its value. `settle` lists the layers, strongest first."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from cm.checkpoints import stated_flags
+from cm.errors import UserError
+from cm.flags import values_of
+from cm.methods import table as methods
+from cm.methods.options import Pretraining
+from cm.methods.table import METHODS
+from cm.networks import table as networks
+from cm.planning import presets, resuming, sizing
+from cm.planning.facts import DataFacts, Facts, TrainCommand
+from cm.planning.settings import Settings
+
+RESUMED, BASE, PRESET, FAMILY = "resumed run", "base model", "preset", "family"
+COMMAND, DATA, SIZING, METHOD = "command", "data", "sizing", "method"
+_PRETRAIN_SHARE = 0.6
+_TEACHER_GUIDANCE = 1.4  # where a run trains its own teacher on labels
+
+
+@dataclass(frozen=True)
+class Lineage:
+    """The program whose defaults a line takes, and its preset's flags. `sign` gave it away."""
+
+    family: str = ""
+    preset: Mapping[str, Any] = field(default_factory=dict)
+    sign: str = ""
+
+    @property
+    def values(self) -> dict[str, Any]:
+        return {**presets.FAMILIES.get(self.family, {}), **self.preset}
+
+
+def settle(typed: Settings, command: TrainCommand, facts: Facts) -> Settings:
+    """All of a run's flags. Without `facts.data` it stops early, at those that open the data."""
+    settings = _restated(typed, facts.ranks)
+    lineage = lineage_of(settings, command, facts.record)
+    settings = settings.then(RESUMED, resuming.flags(settings, command, facts))
+    settings = settings.then(BASE, _inherited(settings, facts, lineage))
+    # The mode of a preset or family beats the base model's.
+    if "training_mode" in lineage.values:
+        origin = PRESET if "training_mode" in lineage.preset else FAMILY
+        settings = settings.then(origin, {"training_mode": lineage.values["training_mode"]})
+    if facts.base is not None and not settings["teacher_model_path"]:
+        settings = settings.then(BASE, {"training_mode": methods.continuing(facts.base)})
+    # --lr_anneal_steps sets the length above a preset.
+    if annealed_steps(settings):
+        settings = settings.then(COMMAND, {"total_training_steps": annealed_steps(settings)})
+    settings = settings.then(PRESET, lineage.preset)
+    settings = settings.then(FAMILY, presets.FAMILIES.get(lineage.family, {}))
+    # A family may count its batch for each rank.
+    if settings["batch_size"] > 0:
+        settings = settings.then(
+            FAMILY, {"global_batch_size": settings["batch_size"] * facts.ranks}
+        )
+    settings = settings.then(COMMAND, command.defaults)
+    if facts.data is None:
+        return settings
+    settings = settings.then(DATA, facts.data.defaults)
+    settings = _sized(settings, command, facts, facts.data)
+    return settings if command.recipe else _of_method(settings, facts, facts.data, lineage)
+
+
+def lineage_of(settings: Settings, command: TrainCommand, record: Mapping[str, Any]) -> Lineage:
+    if record:
+        return Lineage(record["family"])
+    demo = command.has_demo and not settings["data_dir"]
+    name = settings["preset"] or ("demo" if demo else "")
+    family, preset = presets.PRESETS[name] if name else ("", {})
+    if demo and name != "demo" and not settings["dry_run"]:
+        raise UserError(f"--preset {name} needs its images. Give them as --data_dir.")
+    special = ("classifier_train", "super_res_train")
+    if family != command.family and family and (family in special or command.family in special):
+        script = family if family in special else "image_train"
+        raise UserError(f"--preset {name} is not for {command.name}. Run it with {script}.")
+    if family or command.family:
+        return Lineage(family or command.family, preset)
+    given = {**settings.given, **stated_flags.parsed(settings.given)}
+    signs = [n for n in presets.GD_SIGNS if n in given and given[n] != "lognormal"]
+    starts_from_model = settings["teacher_model_path"] or settings["init_from"]
+    if signs and "training_mode" not in given and not starts_from_model:
+        mode = {"training_mode": presets.FAMILIES[command.family_on_signs]["training_mode"]}
+        return Lineage("" if name else command.family_on_signs, preset | mode, signs[0])
+    return Lineage("", preset)
+
+
+def network_of(settings: Settings, command: TrainCommand, facts: Facts) -> str:
+    if facts.base is not None:
+        return facts.base.network
+    return networks.CUSTOM if command.own_network else networks.DEFAULT
+
+
+def annealed_steps(settings: Settings) -> int:
+    """The step of the run from which --lr_anneal_steps leaves no learning rate; else 0."""
+    by_stage = METHODS[settings["training_mode"]].load().anneals_each_stage
+    return 0 if by_stage else settings["lr_anneal_steps"]
+
+
+def _restated(typed: Settings, ranks: int) -> Settings:
+    """--predict_xstart and --batch_size are other ways to give two flags."""
+    same = {}
+    if "predict_xstart" in typed:
+        same["prediction"] = stated_flags.parsed(typed.given)["prediction"]
+    if typed["batch_size"] == 0:
+        raise UserError("--batch_size takes a number above 0, or -1.")
+    if typed["batch_size"] > 0:
+        same["global_batch_size"] = typed["batch_size"] * ranks
+    return typed.restated(same)
+
+
+def _inherited(settings: Settings, facts: Facts, lineage: Lineage) -> dict[str, Any]:
+    if (spec := facts.base) is None:
+        return {}
+    values = values_of(spec)
+    if lineage.family:  # OpenAI's programs take dropout from the line, not from the teacher
+        del values["dropout"]
+    if spec.low_res:
+        values["small_size"] = spec.low_res
+    if facts.resumed or not settings["init_from"]:  # else the new data decides these
+        values["class_cond"] = spec.num_classes > 0
+        values["channels"] = spec.cond_channels if spec.mask_values else spec.channels
+        values |= {"num_classes": spec.num_classes} if spec.num_classes else {}
+    return values
+
+
+def _sized(settings: Settings, command: TrainCommand, facts: Facts, data: DataFacts) -> Settings:
+    """Each guess may depend on those before it."""
+    network = networks.driver_of(network_of(settings, command, facts))
+    size, pretrained = data.traits["image_size"], facts.base is not None
+    settings = settings.then(SIZING, {"image_size": size})
+    if not pretrained:
+        settings = settings.then(SIZING, network.sized(settings.values(), size, facts.on_gpu))
+    settings = settings.then(SIZING, sizing.run_length(settings, data.count, facts.on_gpu))
+    settings = settings.then(SIZING, sizing.optimization(settings, network, pretrained))
+    return settings.then(SIZING, {"microbatch": "auto"} if math.prod(size) > 32 * 32 else {})
+
+
+def _of_method(settings: Settings, facts: Facts, data: DataFacts, lineage: Lineage) -> Settings:
+    """The method's own defaults, then those that follow from the run's length."""
+    method, steps = METHODS[settings["training_mode"]], settings["total_training_steps"]
+    few_step = facts.base is not None and facts.base.kind != "diffusion"
+    settings = settings.then(METHOD, {} if lineage.family else method.defaults)
+    settings = settings.then(SIZING, {"training_mode": settings["training_mode"]})
+    if Pretraining in method.groups:
+        has_teacher = settings["teacher_model_path"] or few_step
+        first = 0 if has_teacher else int(_PRETRAIN_SHARE * steps)
+        settings = settings.then(SIZING, {"pretrain_steps": first})
+        steps -= settings["pretrain_steps"]
+    recipe = method.load()(settings.options(method.groups))
+    settings = settings.then(SIZING, recipe.derived(steps, few_step, settings.given))
+    if Pretraining in method.groups and settings["pretrain_steps"] and facts.guide is None:
+        declined = settings["distill"] is False or settings.given.get("label_dropout") == 0
+        if data.traits["num_classes"] and not (lineage.family or declined):
+            settings = settings.then(SIZING, {"guidance_scale": _TEACHER_GUIDANCE})
+        if settings["guidance_scale"] != 1:
+            settings = settings.then(SIZING, {"label_dropout": 0.1})
+    return settings

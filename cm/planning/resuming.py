@@ -1,0 +1,91 @@
+"""What a run that goes on takes over from its record, and what it may not change."""
+
+from typing import Any
+
+from cm.checkpoints import stated_flags
+from cm.errors import UserError
+from cm.flags import spell
+from cm.methods.base import Stage
+from cm.planning.facts import Facts, Resumed, TrainCommand
+from cm.planning.settings import Settings
+from cm.planning.usage import Usage
+
+PATHS = (
+    "data_dir", "teacher_model_path", "guide_model_path", "init_from", "val_data_dir",
+    "reg_data_root",
+)  # fmt: skip
+"""A run's files may move between resumes."""
+ANOTHER_RUN = "Use another --out_dir; --init_from starts a new run from its weights."
+_PRECISION = ("precision", "use_fp16")
+
+
+def flags(settings: Settings, command: TrainCommand, facts: Facts) -> dict[str, Any]:
+    """The flags that the run had. A command line that describes another run is refused."""
+    if facts.resumed is None or not facts.record:
+        return {}
+    assert facts.base is not None
+    folder, before = facts.resumed.folder, dict(facts.record["flags"])
+    if foreign := [name for name in before if name not in settings.known]:
+        raise UserError(
+            f"{folder} is a run of {facts.record['command']}, with --{foreign[0]}. "
+            f"Continue it with that script, or give {command.name} another --out_dir."
+        )
+    if ("training_mode" in before) != (command.recipe is None):
+        raise UserError(
+            f"{folder} was trained with another objective. Continue it as it was started, "
+            "or use another --out_dir."
+        )
+    stated = stated_flags.parsed(settings.given, without=("training_mode",))
+    stated_flags.applied(facts.base, stated, folder)
+    for name, old in changed(settings, facts).items():
+        if name in ("training_mode", "optimizer"):
+            raise UserError(
+                f"{folder} holds a run with --{name} {old}, not {settings[name]}. {ANOTHER_RUN}"
+            )
+    if any(name in settings.given for name in _PRECISION):  # the two could contradict each other
+        before = {name: value for name, value in before.items() if name not in _PRECISION}
+    return before
+
+
+def changed(settings: Settings, facts: Facts) -> dict[str, Any]:
+    """The earlier values of the flags that the user now gives otherwise."""
+    before = facts.record.get("flags", {})
+    return {
+        name: before[name]
+        for name, value in settings.given.items()
+        if name in before
+        and name not in PATHS
+        and settings.known[name].parse(before[name]) != value
+    }
+
+
+def too_late(settings: Settings, facts: Facts) -> list[str]:
+    """The given flags that say how a run begins, and are not what this one began with."""
+    if not facts.record:
+        return ["init_from"] if facts.resumed else []
+    before, now = facts.record["flags"], settings.given | dict(facts.paths)
+    beginning = ("preset", "init_from", "teacher_model_path")
+    return [name for name in beginning if name in settings.given and now[name] != before.get(name)]
+
+
+def notices(settings: Settings, facts: Facts, used: Usage) -> list[str]:
+    return [
+        f"--{name} changes from {spell(old)} to {spell(settings[name])} for the rest of the run."
+        for name, old in changed(settings, facts).items()
+        if name in used and name not in ("microbatch", "preset")
+    ]
+
+
+def check_place(stages: list[Stage], resumed: Resumed) -> None:
+    """Refuse stages among which the checkpoint would lie elsewhere than it did."""
+    start = 0
+    for stage in stages:
+        same = (stage.name, start) == (resumed.record["stage"], resumed.record["stage_start"])
+        if same and resumed.step <= start + stage.steps:
+            return
+        start += stage.steps
+    raise UserError(
+        f"{resumed.folder} is at step {resumed.step}, in a stage ({resumed.record['stage']}) that "
+        "these flags would move. Keep the stage lengths as in its config.json, or use another "
+        "--out_dir."
+    )

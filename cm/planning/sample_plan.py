@@ -1,0 +1,125 @@
+"""From flags and a model's spec to what sampling or editing will do, and which flags that reads."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from cm.checkpoints import stated_flags
+from cm.checkpoints.options import CLASSIFIER_NAMES, ClassifierSource, Source
+from cm.diffusion import editing, plans
+from cm.diffusion.options import Edit, Guidance, Solver, Spec
+from cm.diffusion.samplers import Plan
+from cm.errors import UserError
+from cm.flags import flags_of
+from cm.networks.options import Runtime
+from cm.planning import usage
+from cm.planning.settings import Settings
+from cm.planning.usage import Usage
+
+_OPENAI = "OpenAI's programs"
+
+
+@dataclass(frozen=True)
+class SamplePlan:
+    """`classifier_flags` are what the user states about the classifier, in a model's own names.
+
+    `implied` are the flags that follow from the kind of file.
+    """
+
+    solver: Plan
+    guidance: Guidance
+    classifier: ClassifierSource
+    classifier_flags: stated_flags.Stated
+    implied: Mapping[str, Any]
+    usage: Usage
+
+
+def of_checkpoint(spec: Spec) -> Usage:
+    """The flags that name a checkpoint, complete it, or are checked against it."""
+    used = Usage((Source,)) | usage.of_model(spec)
+    used = used.without(["predict_xstart"], "on this model", when="prediction" not in used)
+    return used.without(["dropout", "label_dropout"], "outside training")
+
+
+def of_inference(settings: Settings, spec: Spec, on_gpu: bool) -> Usage:
+    """Those, and the flags that say how the model is run."""
+    used = of_checkpoint(spec) | usage.of_runtime(settings.build(Runtime), on_gpu)
+    return used.without(["use_checkpoint"], "outside training")
+
+
+def _as_openai(settings: Settings, spec: Spec) -> Settings:
+    """OpenAI's files keep their programs' slow defaults."""
+    if spec.kind == "diffusion" and not settings["use_ddim"] and not settings["ts"]:
+        settings = settings.then(_OPENAI, {"sampler": "ddpm" if spec.discrete else "heun"})
+    if not spec.discrete and settings["sampler"] not in ("auto", "multistep", "onestep"):
+        settings = settings.then(_OPENAI, {"steps": plans.OPENAI_STEPS})
+    return settings
+
+
+def solver(settings: Settings, spec: Spec) -> tuple[Plan, Usage]:
+    options = settings.build(Solver)
+    plan = plans.plan(spec, options)
+    if plan.sampler == "multistep" and options.ts:
+        steps = options.steps or plans.OPENAI_STEPS
+        if options.ts[0] or options.ts[-1] != steps - 1:  # it would start or end at the wrong noise
+            raise UserError(plans.bad_indices(options.ts, steps))
+    with_it = f"with the {plan.sampler} sampler"
+    on_timesteps = plans.on_timesteps(spec, plan.sampler, options)
+    used = (
+        Usage((Solver,))
+        .without(["s_tmin", "s_tmax", "s_noise"], "without --s_churn", when=not options.s_churn)
+        .only_for(Solver, plan.sampler, with_it)
+        .without(["steps"], with_it, when=plan.sampler == "onestep" and options.steps != 1)
+        .without(["timestep_respacing"], with_it, when=not on_timesteps)
+        .without(["sigma_min", "sigma_max"], "on the model's own timesteps", when=on_timesteps)
+        .without(["sigma_min"], with_it, when=plan.sampler == "onestep" and not spec.boundary)
+        .without(
+            ["sigma_mid"],
+            "unless --steps alone asks a consistency model for more calls",
+            when=plan.sampler != "multistep" or options.ts or plan.calls == 1,
+        )
+    )
+    if (plan.sampler in ("onestep", "multistep")) != (spec.kind == "consistency"):
+        text = f"the {plan.sampler} sampler does not suit a {spec.kind} model; expect poor samples."
+        used |= Usage(warnings=(text,))
+    return plan, used
+
+
+def sampling(settings: Settings, spec: Spec, bare: bool = False) -> SamplePlan:
+    """`bare` is true of a file of OpenAI's."""
+    settings = _as_openai(settings, spec) if bare else settings
+    plan, used = solver(settings, spec)
+    guidance, classifier = settings.build(Guidance), settings.build(ClassifierSource)
+    unguided = guidance.guidance_scale == 1 and not classifier.classifier_path
+    used |= Usage((Guidance, ClassifierSource))
+    used = used.without(["guidance_interval"], "without guidance", when=unguided)
+    used = used.without(
+        flags_of(ClassifierSource), "without --classifier_path", when=not classifier.classifier_path
+    )
+    stated: dict[str, Any] = {
+        CLASSIFIER_NAMES.get(name, name): value
+        for name, value in settings.of(ClassifierSource).items()
+    }
+    return SamplePlan(
+        plan, guidance, classifier, stated_flags.parsed(stated), settings.values(_OPENAI), used
+    )
+
+
+def classifier_runtime(runtime: Runtime, classifier: ClassifierSource) -> Runtime:
+    half = classifier.classifier_use_fp16
+    return runtime if half is None else replace(runtime, use_fp16=half, precision="auto")
+
+
+def edit(settings: Settings, spec: Spec) -> tuple[Edit, Usage]:
+    options = settings.build(Edit)
+    editing.check(spec, options)
+    task, with_it = options.task, f"with --task {options.task}"
+    used = (
+        Usage((Edit,))
+        .only_for(Edit, task, with_it)
+        .without(["sigma_mid"], "on editing")
+        .without(["mask"], with_it, when=task != "inpaint")
+        .without(["steps", "sigma_max"], with_it, when=task == "denoise")
+        .without(["seed"], with_it, when=task in ("denoise", "invert"))
+    )
+    return options, used

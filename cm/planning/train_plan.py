@@ -1,0 +1,194 @@
+"""From flags and facts to the plan of a training run."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from types import MappingProxyType
+from typing import Any
+
+from cm import config
+from cm.checkpoints import power_ema
+from cm.data.options import Data
+from cm.diffusion.options import Spec
+from cm.errors import UserError
+from cm.flags import as_line, flags_of
+from cm.methods.base import Recipe, Stage
+from cm.methods.options import Loss, Teacher
+from cm.methods.table import METHODS, Mode
+from cm.metrics.options import Features
+from cm.networks.options import Runtime
+from cm.networks.table import SHAPE_FLAGS
+from cm.planning import model_plan, precedence, resuming, usage
+from cm.planning.facts import Facts, TrainCommand
+from cm.planning.options import Optimization, Reporting, Run
+from cm.planning.settings import Settings
+from cm.planning.usage import Usage
+
+FOREVER = 10**12
+_OF_THE_LAUNCH = (
+    "out_dir", "resume_checkpoint", "gpus", "dry_run", "dry_run_ranks", "batch_size",
+    "predict_xstart",
+)  # fmt: skip
+# Idle now, these may take effect when the run goes on elsewhere or gets an end.
+_ALWAYS_KEPT = ("deterministic", "use_fp16", "low_memory", "lr_decay")
+
+
+@dataclass(frozen=True)
+class TrainPlan:
+    """All that a run will do. `config` holds the flags that repeat it, as config.json has them.
+
+    `helpers` are the frozen models that the user named, by role.
+    `remarks`, `notices` and `warnings` are for the user.
+    """
+
+    command: str
+    family: str
+    config: Mapping[str, Any]
+    run: Run
+    data: Data
+    optimization: Optimization
+    reporting: Reporting
+    features: Features
+    runtime: Runtime
+    spec: Spec
+    helpers: Mapping[str, Spec]
+    stages: tuple[Stage, ...]
+    remarks: tuple[str, ...]
+    notices: tuple[str, ...]
+    warnings: tuple[str, ...]
+
+    @property
+    def total(self) -> int:
+        return sum(stage.steps for stage in self.stages)
+
+    def batch(self, stage: Stage) -> int:
+        return max(1, self.run.global_batch_size // stage.passes)
+
+
+def plan(typed: Settings, command: TrainCommand, facts: Facts) -> TrainPlan:
+    """A pure function: it reads no file and no device, and prints nothing."""
+    assert facts.data is not None
+    settings = precedence.settle(typed, command, facts)
+    lineage = precedence.lineage_of(typed, command, facts.record)
+    spec = model_plan.spec_of(settings, command, facts, facts.data)
+    if command.recipe is None:
+        method = METHODS[settings["training_mode"]]
+        recipe = method.load()(settings.options(method.groups))
+        model_plan.check_method(settings, recipe, spec, facts)
+    else:
+        recipe = command.recipe(settings.options(command.recipe_groups))
+    total = settings["total_training_steps"] or FOREVER
+    stages = recipe.stages(total)
+    if facts.resumed and facts.record and facts.resumed.step < total:
+        resuming.check_place(stages, facts.resumed)
+    run, optimization, reporting, runtime = _options(settings)
+
+    used = facts.data.usage | _usage(settings, command, recipe, spec, facts)
+    where = "on this objective" if command.recipe else f"in this {settings['training_mode']} run"
+    notices = [*used.notices(settings, where), *resuming.notices(settings, facts, used)]
+    if typed.given.get("global_batch_size", run.global_batch_size) != run.global_batch_size:
+        notices.append("--global_batch_size has no effect beside --batch_size.")
+    helpers = {"teacher": facts.teacher, "guide": facts.guide}
+    return TrainPlan(
+        command=command.name,
+        family=lineage.family,
+        config=MappingProxyType(_config(settings, command, used, facts)),
+        run=run,
+        data=settings.build(Data),
+        optimization=optimization,
+        reporting=reporting,
+        features=settings.build(Features),
+        runtime=runtime,
+        spec=spec,
+        helpers=MappingProxyType({role: its for role, its in helpers.items() if its}),
+        stages=tuple(stages),
+        remarks=_remarks(settings, lineage, used),
+        notices=tuple(notices),
+        warnings=used.warnings + _warnings(settings),
+    )
+
+
+def _options(settings: Settings) -> tuple[Run, Optimization, Reporting, Runtime]:
+    run, optimization = settings.build(Run), settings.build(Optimization)
+    runtime, microbatch = settings.build(Runtime), run.microbatch
+    if microbatch not in ("auto", "-1") and not (microbatch.isdecimal() and int(microbatch)):
+        raise UserError(f"--microbatch takes a number above 0, -1 or auto, not {microbatch!r}.")
+    for name in flags_of(Reporting):
+        if name.endswith("_interval") and settings[name] == 0:
+            raise UserError(f"--{name} takes a number above 0, or -1 for never.")
+    if run.dry_run_ranks and not run.dry_run:
+        raise UserError(
+            "--dry_run_ranks goes with --dry_run. Add that, or start the ranks with mpiexec."
+        )
+    rates = tuple(dict.fromkeys(map(power_ema.canonical, optimization.ema_rate)))
+    runtime = replace(runtime, use_checkpoint=runtime.use_checkpoint or optimization.low_memory)
+    return run, replace(optimization, ema_rate=rates), settings.build(Reporting), runtime
+
+
+def _usage(
+    settings: Settings, command: TrainCommand, recipe: Recipe, spec: Spec, facts: Facts
+) -> Usage:
+    runtime = settings.build(Runtime)
+    used = Usage((Run, Optimization, Reporting, *map(type, recipe.options.groups)))
+    used |= usage.of_features(settings.build(Features))
+    used |= usage.of_model(spec) | usage.of_runtime(runtime, facts.on_gpu)
+    if command.recipe is None or (facts.base is None and METHODS[settings["training_mode"]].form):
+        used |= Usage((Mode,))  # under another objective, it still gives a new model its form
+    if command.recipe is not None and settings["teacher_model_path"]:
+        used |= Usage((Teacher,))  # the run starts from it
+    if Loss in recipe.options:
+        used = used.only_for(
+            Loss, settings["loss_norm"], f"with --loss_norm {settings['loss_norm']}"
+        )
+    evaluation = ("eval_samples", "eval_reference", *flags_of(Features))
+    saves_nothing = "use_checkpoint" not in used and not facts.on_gpu
+    used = (
+        used.without(
+            ["guidance_interval"], "without guidance", when=settings["guidance_scale"] == 1
+        )
+        .without(["label_dropout"], "without classes", when=not spec.num_classes)
+        .without(evaluation, "without --eval_interval", when=settings["eval_interval"] < 0)
+        .without(["shard_state"], "on one rank", when=facts.ranks == 1)
+        .without(
+            ["fp16_scale_growth"],
+            "outside fp16",
+            when=runtime.wanted_precision(facts.on_gpu) != "fp16",
+        )
+        .without(["lr_decay"], "on a run without an end", when=not settings["total_training_steps"])
+        .without(["use_checkpoint"], "beside --low_memory True", when=settings["low_memory"])
+        .without(["low_memory"], "on a CPU, with your own network", when=saves_nothing)
+        .without(resuming.too_late(settings, facts), "once a run has begun")
+    )
+    return used | Usage(idle=recipe.idle(spec))
+
+
+def _config(settings: Settings, command: TrainCommand, used: Usage, facts: Facts) -> dict[str, Any]:
+    kept = [name for name in settings.known if name in used or name in _ALWAYS_KEPT]
+    if command.own_network:  # which may read them
+        kept += [name for name in settings.given if name in SHAPE_FLAGS]
+    values = {name: facts.paths.get(name, settings[name]) for name in kept}
+    before = facts.record.get("flags", {})
+    values |= {name: before[name] for name in resuming.too_late(settings, facts) if name in before}
+    if command.recipe is not None:  # a resume knows such a run by the lack of it
+        values.pop("training_mode", None)
+    return config.plain(
+        {name: v for name, v in values.items() if v is not None and name not in _OF_THE_LAUNCH}
+    )
+
+
+def _remarks(settings: Settings, lineage: precedence.Lineage, used: Usage) -> tuple[str, ...]:
+    remarks = []
+    if lineage.sign:
+        remarks.append(
+            f"--{lineage.sign} is one of guided-diffusion's flags, so this run uses "
+            f"--training_mode {settings['training_mode']}"
+        )
+    if chosen := {n: v for n, v in settings.values(precedence.SIZING).items() if n in used}:
+        remarks.append(f"chosen for this data and device: {as_line(chosen)}")
+    return tuple(remarks)
+
+
+def _warnings(settings: Settings) -> tuple[str, ...]:
+    last = precedence.annealed_steps(settings)
+    if 0 < last < settings["total_training_steps"]:
+        return (f"the learning rate is 0 from step {last} on, by --lr_anneal_steps.",)
+    return ()

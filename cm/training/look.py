@@ -1,0 +1,89 @@
+"""Reads what a training plan is made from: the machine, the models and the data."""
+
+import math
+from dataclasses import replace
+
+from cm import dist_util, log, storage
+from cm.checkpoints import loading, stated_flags
+from cm.data.dataset import Dataset
+from cm.data.images import statistics
+from cm.diffusion.options import Spec
+from cm.networks.table import driver_of
+from cm.planning import precedence, resuming
+from cm.planning.facts import DataFacts, Facts, Resumed, TrainCommand
+from cm.planning.precedence import Lineage
+from cm.planning.settings import Settings
+from cm.training.materials import DataRequest, OpenData, Start, TrainingData
+from cm.training.resume import Saved
+
+_FROM_THE_DATA = ("image_size", "class_cond", "small_size", "training_mode")
+
+
+def look(
+    typed: Settings, command: TrainCommand, open_data: OpenData, saved: Saved | None
+) -> tuple[Facts, TrainingData, Start]:
+    """Each step settles the flags that the next one needs. All ranks must call."""
+    facts = Facts(typed["dry_run_ranks"] or dist_util.world_size(), dist_util.dev().type == "cuda")
+    if saved:
+        resumed = Resumed(saved.folder, saved.step, saved.record)
+        facts = replace(facts, resumed=resumed, base=saved.model.spec)
+    lineage = precedence.lineage_of(typed, command, facts.record)
+
+    start = _models(precedence.settle(typed, command, facts), lineage, saved)
+    specs = {role: found.spec for role, found in start.helpers.items()}
+    facts = replace(facts, teacher=specs.get("teacher"), guide=specs.get("guide"))
+    if start.base:
+        facts = replace(facts, base=start.base.spec, base_path=start.base.path)
+
+    settings = precedence.settle(typed, command, facts)
+    network = driver_of(precedence.network_of(settings, command, facts))
+    data = open_data(DataRequest(settings, lineage.family, network, start.base, bool(saved)))
+    dataset = data.dataset
+    log.say(f"data: {dataset.summary}")
+    seen = DataFacts(len(dataset), dataset.traits, dataset.fingerprint, data.defaults, data.usage)
+    return replace(facts, data=seen, paths=_absolute_paths(settings)), data, start
+
+
+def _models(settings: Settings, lineage: Lineage, saved: Saved | None) -> Start:
+    """A checkpoint's own teacher and guide come before the files that they were copied from."""
+    fallback = stated_flags.parsed(lineage.values | settings.given, without=("training_mode",))
+    helpers = dict(saved.helpers) if saved else {}
+    init_from = "" if saved else settings["init_from"]
+    if settings["teacher_model_path"] and "teacher" not in helpers and not (saved and saved.record):
+        stated = stated_flags.parsed(settings.given, ("training_mode", *stated_flags.FREE))
+        helpers["teacher"] = loading.load(
+            settings["teacher_model_path"], {} if init_from else stated, fallback=fallback
+        )
+    if settings["guide_model_path"] and "guide" not in helpers:
+        helpers["guide"] = loading.load(settings["guide_model_path"], {}, fallback=fallback)
+    if init_from:
+        stated = stated_flags.parsed(settings.given, without=_FROM_THE_DATA)
+        return Start(loading.load(init_from, stated, fallback=fallback), helpers, saved)
+    return Start(saved.model if saved else helpers.get("teacher"), helpers, saved)
+
+
+def _absolute_paths(settings: Settings) -> dict[str, str]:
+    """A Hub name is no path, and stays as it is."""
+    named = {name: settings[name] for name in resuming.PATHS if name in settings}
+    return {
+        name: storage.absolute(path)
+        for name, path in named.items()
+        if path and not storage.is_remote(path) and storage.exists(path)
+    }
+
+
+def channel_means(dataset: Dataset, spec: Spec) -> list[float]:
+    """It also says how the data compares with what the noise levels assume."""
+    means, std = statistics(dataset)
+    if not spec.discrete and not spec.mask_values:
+        std = max(std, 1e-3)
+        suited = f"--sigma_data {std:.2g} --sigma_log_mean {math.log(std) - 0.5:.2g}"
+        log.say(
+            f"data: standard deviation {std:.2g} against --sigma_data {spec.sigma_data:g}; its "
+            f"own would be {suited}"
+        )
+        if not 1 / 2.5 < std / spec.sigma_data < 2.5:
+            log.warn(
+                f"the noise levels are far from the data's contrast. Start again with {suited}."
+            )
+    return means

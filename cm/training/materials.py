@@ -1,0 +1,64 @@
+"""What a run works on. Unlike its plan, these hold files, tensors and the user's code."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from cm.checkpoints.weights import Weights
+from cm.data.dataset import Dataset
+from cm.diffusion.model import NetworkFactory
+from cm.networks.driver import Driver
+from cm.planning.settings import Settings
+from cm.planning.usage import Usage
+from cm.training.resume import Saved
+
+
+@dataclass(frozen=True)
+class DataRequest:
+    """What opening a command's data may depend on. `base` is the model that the run starts from."""
+
+    settings: Settings
+    family: str
+    network: Driver
+    base: Weights | None
+    resumed: bool
+
+
+@dataclass(frozen=True)
+class TrainingData:
+    """A command's data. `usage` says which flags opened it, and `defaults` which flags suit it.
+
+    `reference` is the path of real pictures to evaluate against. `relatives` gives new classes the
+    known ones that they start from.
+    """
+
+    dataset: Dataset
+    usage: Usage
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+    validation: Dataset | None = None
+    reference: str = ""
+    relatives: Mapping[str, str] = field(default_factory=dict)
+
+
+OpenData = Callable[[DataRequest], TrainingData]
+
+
+@dataclass(frozen=True)
+class Materials:
+    """What a run needs until its end. `means` are those of the data's channels."""
+
+    data: TrainingData
+    means: list[float]
+    network: NetworkFactory | None
+
+
+@dataclass
+class Start:
+    """The weights that a run begins with. They are several times the model's size."""
+
+    base: Weights | None
+    helpers: dict[str, Weights]
+    saved: Saved | None
+
+    def release(self) -> None:
+        self.base, self.helpers, self.saved = None, {}, None
