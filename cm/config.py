@@ -9,7 +9,7 @@ from cm import storage
 from cm.errors import UserError, check_version
 from cm.flags import Size, spell
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # the newest; each file has the oldest that has all of its flags
 
 
 def read(path: str) -> dict[str, Any]:
@@ -46,7 +46,7 @@ def plain(values: Mapping[str, Any]) -> dict[str, Any]:
     return {n: spell(v) if isinstance(v, tuple | Size) else v for n, v in sorted(values.items())}
 
 
-def write(path: str, values: Mapping[str, Any], command: str) -> None:
+def write(path: str, values: Mapping[str, Any], command: str, version: int = 1) -> None:
     """`command` is the script that the flags belong to."""
-    contents = {"format_version": FORMAT_VERSION, "command": command, **plain(values)}
+    contents = {"format_version": version, "command": command, **plain(values)}
     storage.write(path, json.dumps(contents, indent=2).encode() + b"\n")

@@ -97,7 +97,13 @@ class Flag:
 
 def flag(default: T, help: str, **details: Any) -> T:
     """Declare a dataclass field as a flag; `details` are the other fields of `Flag`."""
-    return dataclasses.field(default=default, metadata={"help": help, **details})
+    newer = details.get("since", 1) > 1  # so that released fields keep their positions
+    return dataclasses.field(default=default, kw_only=newer, metadata={"help": help, **details})
+
+
+def added(default: T) -> T:
+    """Declare a field that is no flag, and that format version 1 lacks."""
+    return dataclasses.field(default=default, kw_only=True, metadata={"since": 2})
 
 
 @cache

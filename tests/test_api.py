@@ -124,11 +124,9 @@ def test_files_of_every_format_load_sample_and_resume(folder):
     assert (statistics.info["count"], statistics.rows.shape) == (20, (20, 4))
 
 
-def test_a_newer_format_is_refused_by_name(trained, monkeypatch):
+def test_a_newer_format_is_refused_by_name(trained):
     shutil.copytree(trained(), "run")
-    with monkeypatch.context() as patch:
-        patch.setattr(weights, "FORMAT_VERSION", 99)
-        weights.save(weights.described({}, record="{}"), "run/state000006.pt")
+    weights.save(weights.described({}, 99, record="{}"), "run/state000006.pt")
     for result in (support.attempt(out_dir="run"), cli("image_sample", model_path="run")):
         result.refused("state000006.pt", "version 99", "Upgrade")
     Path("new.json").write_text('{"format_version": 99}')

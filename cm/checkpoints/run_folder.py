@@ -97,13 +97,14 @@ def newest(folder: str, load: Callable[[Checkpoint], T]) -> T | None:
     return None
 
 
-def write(checkpoint: Checkpoint, files: Mapping[str, Mapping[str, Any]]) -> None:
+def write(checkpoint: Checkpoint, files: Mapping[str, Mapping[str, Any]], version: int) -> None:
     """`files` are by role."""
     storage.remove(checkpoint.path("state"))  # a damaged checkpoint of this step, if there was one
     for role, contents in files.items():
         weights.save(contents, checkpoint.path(role))
     record = json.dumps({**checkpoint.record, "roles": list(files)})
-    weights.save(weights.described(checkpoint.tensors, record=record), checkpoint.path("state"))
+    state = weights.described(checkpoint.tensors, version, record=record)
+    weights.save(state, checkpoint.path("state"))
 
 
 def prune(folder: str, keep: int, current: int) -> None:

@@ -17,7 +17,7 @@ from cm.diffusion.options import Spec
 from cm.errors import UserError, check_version
 from cm.networks.table import driver_of
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # the newest; each file has the oldest that can describe it
 IMMATURE = 0.05  # an average with more of its starting weights than this is not fit to sample
 
 
@@ -32,7 +32,8 @@ class Weights:
     bare: bool = False
 
     def packed(self) -> Mapping[str, Tensor]:
-        return described(self.tensors, spec=self.spec.to_json(), notes=json.dumps(self.notes))
+        spec, notes = self.spec.to_json(), json.dumps(self.notes)
+        return described(self.tensors, self.spec.format_version, spec=spec, notes=notes)
 
     def digest(self) -> str:
         """SHA-256 of the tensors, the same whatever file holds them."""
@@ -51,10 +52,12 @@ class Weights:
         return model
 
 
-def described(contents: Mapping[str, Any], **description: str) -> Mapping[str, Any]:
+def described(
+    contents: Mapping[str, Any], version: int = 1, **description: str
+) -> Mapping[str, Any]:
     """`load_state_dict` ignores the added entry, and `weights_only` loading keeps it."""
     state: Any = OrderedDict(contents)
-    state._metadata = {"cm": {"format_version": FORMAT_VERSION, **description}}
+    state._metadata = {"cm": {"format_version": version, **description}}
     return state
 
 

@@ -8,7 +8,6 @@ from functools import cache
 from cm import dist_util, log, storage
 from cm.checkpoints import loading
 from cm.commands import models
-from cm.config import FORMAT_VERSION
 from cm.diffusion import plans
 from cm.diffusion.guidance import Guided
 from cm.diffusion.options import Solver
@@ -84,7 +83,7 @@ def run(settings: Settings) -> None:
         "ts": spell((*options.begin, best, *end)),
     }
     path = storage.join(folder, "multistep.json")
-    text = json.dumps({"format_version": FORMAT_VERSION, **result}, indent=2)
+    text = json.dumps({"format_version": 1, **result}, indent=2)
     dist_util.from_rank0(lambda: storage.write(path, text.encode()))
     log.say(f"ternary_search_results: {best}")
     log.say(f"sample with {as_line(result)}, or with --config {path}")

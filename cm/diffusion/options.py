@@ -73,8 +73,21 @@ class Spec(Architecture):
         """The classes' names. The label table may have spare rows beyond them."""
         return self.class_names or tuple(map(str, range(self.num_classes)))
 
+    @property
+    def format_version(self) -> int:
+        """The oldest that can describe it, so that older releases open all that they can."""
+        return max(field.metadata.get("since", 1) for field in self._stored())
+
+    def _stored(self) -> list[dataclasses.Field[Any]]:
+        """Fields that were added after the first release are left out at their defaults."""
+        return [
+            field
+            for field in dataclasses.fields(self)
+            if not field.kw_only or getattr(self, field.name) != field.default
+        ]
+
     def to_json(self) -> str:
-        return json.dumps(dataclasses.asdict(self))
+        return json.dumps({field.name: getattr(self, field.name) for field in self._stored()})
 
     @classmethod
     def from_json(cls, text: str) -> Self:

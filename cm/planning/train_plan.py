@@ -42,6 +42,7 @@ class TrainPlan:
 
     command: str
     family: str
+    format_version: int
     config: Mapping[str, Any]
     run: Run
     data: Data
@@ -88,10 +89,12 @@ def plan(typed: Settings, command: TrainCommand, facts: Facts) -> TrainPlan:
     if typed.given.get("global_batch_size", run.global_batch_size) != run.global_batch_size:
         notices.append("--global_batch_size has no effect beside --batch_size.")
     helpers = {"teacher": facts.teacher, "guide": facts.guide}
+    version = _format_version(settings, used, spec)
     return TrainPlan(
         command=command.name,
         family=lineage.family,
-        config=MappingProxyType(_config(settings, command, used, facts)),
+        format_version=version,
+        config=MappingProxyType(_config(settings, command, used, facts, version)),
         run=run,
         data=settings.build(Data),
         optimization=optimization,
@@ -161,8 +164,17 @@ def _usage(
     return used | Usage(idle=recipe.idle(spec))
 
 
-def _config(settings: Settings, command: TrainCommand, used: Usage, facts: Facts) -> dict[str, Any]:
+def _format_version(settings: Settings, used: Usage, spec: Spec) -> int:
+    """The oldest that can describe the run."""
+    changed = (item for name, item in settings.known.items() if settings[name] != item.default)
+    return max([spec.format_version, *(item.since for item in changed if item.name in used)])
+
+
+def _config(
+    settings: Settings, command: TrainCommand, used: Usage, facts: Facts, version: int
+) -> dict[str, Any]:
     kept = [name for name in settings.known if name in used or name in _ALWAYS_KEPT]
+    kept = [name for name in kept if settings.known[name].since <= version]
     if command.own_network:  # which may read them
         kept += [name for name in settings.given if name in SHAPE_FLAGS]
     values = {name: facts.paths.get(name, settings[name]) for name in kept}

@@ -12,6 +12,7 @@ from cm.checkpoints import run_folder, weights
 from cm.checkpoints.weights import Weights, on_host
 from cm.diffusion.model import Model
 from cm.errors import UserError
+from cm.planning.train_plan import TrainPlan
 from cm.training.learner import Learner
 from cm.training.resume import Saved
 
@@ -78,8 +79,9 @@ def _optimizer_file(learner: Learner) -> Mapping[str, Any]:
 class Saver:
     """`last` is the step of the newest whole checkpoint in the folder."""
 
-    def __init__(self, folder: str, keep: int, last: int | None) -> None:
-        self._folder, self._keep, self.last = folder, keep, last
+    def __init__(self, plan: TrainPlan, folder: str, last: int | None) -> None:
+        self._folder, self.last = folder, last
+        self._keep, self._version = plan.reporting.keep_checkpoints, plan.format_version
         self._thread = ThreadPoolExecutor(1, "cm-save")
         self._pending: Future[None] | None = None
 
@@ -118,6 +120,7 @@ class Saver:
         run_folder.write(
             checkpoint,
             {role: found.packed() for role, found in models.items()} | {"opt": optimizer},
+            self._version,
         )
         self.last = checkpoint.step
         log.say(f"saved {checkpoint.path('model')}")

@@ -52,8 +52,9 @@ def train(
             folder = dist_util.from_rank0(lambda: new_folder(*storage.split(folder)))
         if not used:
             dist_util.from_rank0(lambda: lock.enter_context(holding(folder)))
+        path = storage.join(folder, "config.json")
         dist_util.from_rank0(
-            lambda: config.write(storage.join(folder, "config.json"), plan.config, plan.command)
+            lambda: config.write(path, plan.config, plan.command, plan.format_version)
         )
         step = start.saved.step if start.saved else 0
         with logs.opened(folder, formats, step, earlier) as run_log:

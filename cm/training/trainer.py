@@ -48,9 +48,7 @@ class Trainer:
         source = plan.run.resume_checkpoint
         self._origin = storage.absolute(source) if source else record.get("origin", "")
         here = saved is not None and saved.folder == self._folder
-        self._saver = checkpointing.Saver(
-            self._folder, plan.reporting.keep_checkpoints, self.step if here else None
-        )
+        self._saver = checkpointing.Saver(plan, self._folder, self.step if here else None)
         self._progress = Progress(plan, self.step, self.seen)
         self._saved_step, self._saved_time = self.step, time.monotonic()
         self._signalled = False
