@@ -40,6 +40,7 @@ METHODS = {
     "ct": {"training_mode": "consistency_training"},
     "progdist": {"training_mode": "progdist", "start_scales": 4, "pretrain_steps": 1},
     "edm": {"training_mode": "edm"},
+    "flow": {"training_mode": "flow"},
     "ddpm": {
         "training_mode": "ddpm", "learn_sigma": True, "noise_schedule": "cosine",
         "diffusion_steps": 2, "schedule_sampler": "loss-second-moment", "prediction": "v",

@@ -72,6 +72,7 @@ def _obstacle(spec: Spec) -> str:
     mult, size = spec.explicit().channel_mult, spec.image_size.height
     usual = DEFAULT_CHANNEL_MULT.get(256 if spec.low_res and size == 512 else size)
     checks = {
+        "they have no flow models": spec.flow,
         f"they need 3 channels, not {spec.channels}; train with --channels 3": (
             spec.channels != 3 or spec.mask_values
         ),

@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass
 from typing import Any, Self
 
-from cm.flags import Size, flag
+from cm.flags import Size, added, flag
 from cm.networks.options import Architecture
 
 SAMPLERS = (
@@ -33,9 +33,9 @@ class Spec(Architecture):
     )
     prediction: str = flag(
         "noise",
-        "what a discrete-time network outputs",
+        "what a discrete-time network outputs; a flow's gives v, its velocity, or x0",
         choices=("noise", "x0", "v"),
-        only=_DISCRETE,
+        only=("discrete", "flow"),
     )
     rescale_timesteps: bool = flag(False, "stretch the timesteps to 0..1000", only=_DISCRETE)
     sigma_small: bool = flag(False, "a fixed variance is the posterior's, not beta", only=_DISCRETE)
@@ -54,6 +54,7 @@ class Spec(Architecture):
     mask_values: tuple[int, ...] = ()  # a segmentation model's labels
     mask_mode: str = ""  # L, P, RGB or binary
     mask_palette: tuple[int, ...] = ()
+    flow: bool = added(False)
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -63,10 +64,10 @@ class Spec(Architecture):
     @property
     def form(self) -> str:
         """The name of its preconditioner."""
-        return "discrete" if self.discrete else "continuous"
+        return "discrete" if self.discrete else "flow" if self.flow else "continuous"
 
     def in_form(self, form: str) -> Self:
-        return dataclasses.replace(self, discrete=form == "discrete")
+        return dataclasses.replace(self, discrete=form == "discrete", flow=form == "flow")
 
     @property
     def labels(self) -> tuple[str, ...]:

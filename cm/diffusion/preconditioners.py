@@ -3,12 +3,14 @@
 import math
 from abc import ABC, abstractmethod
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from cm.diffusion import schedules
 from cm.diffusion.options import Spec
 from cm.diffusion.schedules import Floats
+from cm.errors import UserError
 from cm.rng import upload
 
 
@@ -111,7 +113,48 @@ class Discrete(Preconditioner):
         return math.hypot(1, sigma)
 
 
-PRECONDITIONERS: dict[str, type[Preconditioner]] = {"continuous": Edm, "discrete": Discrete}
+class Flow(Preconditioner):
+    """Lipman et al. 2023: the input is z = (1 - t)·x0 + t·noise, where t = sigma / (1 + sigma).
+
+    The network gives the velocity v = noise - x0, or x0 itself (Li and He 2025).
+    """
+
+    def __init__(self, spec: Spec) -> None:
+        super().__init__(spec)
+        if spec.prediction == "noise":
+            raise UserError("A flow model takes --prediction v or x0, not noise.")
+
+    def input_scale(self, sigma: Tensor) -> Tensor:
+        return 1 / (1 + sigma)
+
+    def time(self, sigma: Tensor) -> Tensor:
+        return sigma / (1 + sigma)
+
+    def estimate(self, x: Tensor, sigma: Tensor, out: Tensor) -> Tensor:
+        if self.spec.prediction == "x0":
+            return self.pinned(out.clone(), x, sigma)  # a CUDA graph reuses its output's memory
+        level = per_image(sigma)
+        return self.pinned((x - level * out) / (1 + level), x, sigma)
+
+    def start_scale(self, sigma: float) -> float:
+        return 1 + sigma
+
+    def loss_weight(self, sigma: Tensor) -> Tensor:
+        """The velocity's squared error. Where x0 is the output, 1/t would magnify it without end."""
+        return self.time(sigma).clamp(min=0.05 if self.spec.prediction == "x0" else 0) ** -2
+
+    def levels(self, steps: int) -> Floats:
+        """Even in t."""
+        low, high = (sigma / (1 + sigma) for sigma in schedules.sigma_range(self.spec))
+        t = np.linspace(high, low, steps + 1)[:-1]
+        return t / (1 - t)
+
+
+PRECONDITIONERS: dict[str, type[Preconditioner]] = {
+    "continuous": Edm,
+    "discrete": Discrete,
+    "flow": Flow,
+}
 
 
 def preconditioner_of(spec: Spec) -> Preconditioner:

@@ -159,6 +159,13 @@ METHODS = {
     "ddpm": Method(
         "cm.methods.ddpm:DdpmTraining", (Timing, Bound), kind="diffusion", form="discrete"
     ),
+    "flow": Method(
+        "cm.methods.flow:FlowMatching",
+        (DiffusionLevels,),
+        _TEACH | {"label_dropout": 0.1},
+        kind="diffusion",
+        form="flow",
+    ),
 }
 DEFAULT = "ect"
 

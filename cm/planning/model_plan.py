@@ -5,8 +5,8 @@ from dataclasses import replace
 from cm.checkpoints import stated_flags
 from cm.data.sources import same_data
 from cm.diffusion import guidance as guiding
-from cm.diffusion import schedules
 from cm.diffusion.options import Guidance, Spec
+from cm.diffusion.preconditioners import preconditioner_of
 from cm.errors import UserError
 from cm.flags import spell
 from cm.methods import table as methods
@@ -40,7 +40,7 @@ def spec_of(settings: Settings, command: TrainCommand, facts: Facts, data: DataF
         if facts.resumed or not settings["init_from"]:
             _check_same_data(base, facts, data)
         spec = driver_of(network).refitted(base, spec)
-    schedules.sigma_range(spec)
+    preconditioner_of(spec).levels(1)  # refuses what it cannot do
     return spec
 
 

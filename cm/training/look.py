@@ -75,7 +75,7 @@ def _absolute_paths(settings: Settings) -> dict[str, str]:
 def channel_means(dataset: Dataset, spec: Spec) -> list[float]:
     """It also says how the data compares with what the noise levels assume."""
     means, std = statistics(dataset)
-    if not spec.discrete and not spec.mask_values:
+    if spec.form == "continuous" and not spec.mask_values:
         std = max(std, 1e-3)
         suited = f"--sigma_data {std:.2g} --sigma_log_mean {math.log(std) - 0.5:.2g}"
         log.say(

@@ -33,9 +33,9 @@ class Gain(torch.nn.Module):
         return x * (legendre @ self.weights)[:, None, None, None]
 
 
-def learn(flags, teacher, helpers=None):
+def learn(flags, teacher, helpers=None, model=None):
     mode = flags["training_mode"]
-    model = Model(Spec(image_size=Size(4, 4), channels=1, network="custom"), Gain)
+    model = model or Model(Spec(image_size=Size(4, 4), channels=1, network="custom"), Gain)
     helpers, seen = {"teacher": teacher, **(helpers or {})}, 0
     for stage in recipe_for(flags, STEPS).stages(STEPS):
         objective = stage.make(model, helpers)

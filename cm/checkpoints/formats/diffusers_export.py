@@ -53,7 +53,7 @@ def _obstacle(spec: Spec) -> str:
     checks = {
         "it is a classifier, or takes a condition image": spec.pool or spec.cond_channels,
         "its pipelines take only discrete-time diffusion and continuous-time consistency": (
-            spec.kind != ("diffusion" if spec.discrete else "consistency")
+            (spec.form, spec.kind) not in (("discrete", "diffusion"), ("continuous", "consistency"))
         ),
         "it has no --patch_size": spec.patch_size > 1,
         "it has no --rescale_timesteps": spec.rescale_timesteps and spec.diffusion_steps != 1000,
