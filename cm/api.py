@@ -1,11 +1,13 @@
 """cm from Python. Keyword `flags` are the scripts'; under a launcher, all ranks must call."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor
 
 from cm import dist_util, log, storage
@@ -13,13 +15,14 @@ from cm.checkpoints import loading
 from cm.checkpoints.options import ClassifierSource, Source
 from cm.commands import models
 from cm.commands import train as training
+from cm.data import items
 from cm.diffusion import editing
 from cm.diffusion.model import Model, NetworkFactory
 from cm.diffusion.options import Edit, Guidance, Solver, Spec
 from cm.errors import UserError
 from cm.flags import spell
-from cm.generation import outputs
-from cm.generation.draw import draw, labelled, labels_for
+from cm.generation import conditions, outputs
+from cm.generation.draw import draw, labels_for
 from cm.generation.over_ranks import default_batch, map_over_ranks
 from cm.methods.base import Objective, OwnObjective
 from cm.networks.options import Runtime
@@ -30,7 +33,15 @@ from cm.planning.settings import Settings
 from cm.planning.usage import Usage
 from cm.training import run
 
-Label = str | int | Sequence[str | int] | None
+Label = Any
+"""Class names or indices: one, a sequence, an array or a tensor."""
+
+
+class _Default(int):
+    """An argument that the caller left out."""
+
+
+_SIXTEEN = _Default(16)
 
 
 def load(
@@ -49,40 +60,57 @@ def load(
 @dist_util.noting_failure()
 def sample(
     model: Model,
-    count: int = 16,
+    count: int = _SIXTEEN,
     *,
     label: Label = None,
     seed: int = 42,
     batch_size: int | None = None,
+    vector: Any = None,
+    condition: Any = None,
+    extra: Mapping[str, Any] | None = None,
+    noise: Any = None,
     **flags: Any,
 ) -> Tensor:
-    """[count, C, H, W] in [-1, 1], on the CPU. `label`: class names or indices, used in turn."""
+    """[count, C, H, W] in [-1, 1], on the CPU.
+
+    Labels (names or indices), vectors, `condition` images and the rows of `extra` are used in turn.
+    `noise` is standard normal, of shape [count, *model.spec.shape].
+    """
     settings, spec = _settings((Solver, Guidance, ClassifierSource), flags), model.spec
     models.check_generator(spec, "This")
-    if count < 1 or (batch_size or 1) < 1:
+    start = None if noise is None else _noise(noise, spec, count)
+    count = int(count) if start is None else len(start)
+    if count < 1 or (batch_size is not None and batch_size < 1):
         raise UserError("count and batch_size must be at least 1.")
     plan = sample_plan.sampling(settings, spec)
     guided = models.guided(settings, plan, model, Runtime())
     plan.usage.report(settings)
     labels = labels_for((guided.classifier or model).spec, _names(label), seed, range(count))
+    image = None
+    if condition is not None:
+        image = items.pictures(condition, "condition", spec.image_size, spec.cond_channels)
+    cond = conditions.asked(model, labels, vector, image, extra)
 
     def work(ids: range) -> Tensor:
-        return draw(guided, plan.solver, seed, ids, labelled(labels).in_turn(ids)).cpu()
+        rows = None if start is None else start[ids.start : ids.stop]
+        return draw(guided, plan.solver, seed, ids, cond.in_turn(ids), rows).cpu()
 
-    parts = list(map_over_ranks(count, batch_size or default_batch(spec, model.device), work))
+    parts = list(map_over_ranks(count, int(batch_size or default_batch(spec, model.device)), work))
     return dist_util.from_rank0(lambda: torch.cat(parts))
 
 
 def edit(
     model: Model,
-    images: Tensor,
+    images: Any,
     task: str,
     *,
-    mask: Tensor | None = None,
+    mask: Any = None,
     label: Label = None,
+    vector: Any = None,
+    extra: Mapping[str, Any] | None = None,
     **flags: Any,
 ) -> Tensor:
-    """Edit [B, C, H, W] images in [-1, 1], at the model's size; the result is on the CPU.
+    """Edit PIL images, or [B, C, H, W] in [-1, 1] at the model's size. The result is on the CPU.
 
     `mask` is true where inpainting repaints. Interpolation runs between consecutive images.
     """
@@ -91,36 +119,41 @@ def edit(
     usage.report(settings)
     if mask is not None and "mask" in usage.idle:
         log.notice(f"mask has no effect {usage.idle['mask']}.")
-    if images.shape[1:] != spec.shape or not images.is_floating_point() or images.abs().max() > 8:
+    x = items.pictures(images, "images", spec.image_size, spec.channels)
+    if x.shape[1:] != spec.picture_shape or x.abs().max() > 8:
         raise UserError(
-            f"Give float images in [-1, 1] of shape [B, {spell(spec.shape)}], not "
-            f"{list(images.shape)}."
+            f"Give float images in [-1, 1] of shape [B, {spell(spec.picture_shape)}], not "
+            f"{list(x.shape)}."
         )
     if spec.num_classes and label is None and not spec.label_dropout:
         raise UserError(
             f"This model needs the pictures' class. Give label={spec.labels[0]!r} or another."
         )
-    x = images.float().to(model.device)
     x = torch.stack([x[:-1], x[1:]], 1) if task == "interpolate" else x
-    labels = None if label is None else labels_for(spec, _names(label), 0, range(len(x)))
-    cond = labelled(labels).to(model.device)
-    repaint = None if mask is None else mask.bool().to(model.device)
-    return editing.edit(model, x, options, range(len(x)), cond, repaint).cpu()
+    if not (ids := range(len(x))):
+        raise UserError("Interpolation needs two pictures. Give both as images.")
+    labels = None if label is None else labels_for(spec, _names(label), 0, ids)
+    cond = conditions.asked(model, labels, vector, extra=extra).in_turn(ids).to(model.device)
+    repaint = None if mask is None else _mask(mask, spec).to(model.device)
+    return editing.edit(model, x.to(model.device), options, ids, cond, repaint).cpu()
 
 
 @dist_util.noting_failure()
 def train(
     *,
     data: Any = None,
-    network: NetworkFactory | None = None,
+    network: NetworkFactory | str | None = None,
     objective: Callable[[Model], Objective] | None = None,
     **flags: Any,
 ) -> str:
     """Train as image_train does, and return the run's folder.
 
-    `data` has a length, and items that are [C, H, W] floats in [-1, 1] or (image, label).
-    `network` maps a Spec to a module with `forward(x, t, y)`; `objective` a Model to an Objective.
+    `data` has a length, and items that are images, (image, label) or dicts. `network` names one of
+    cm's, or maps a Spec to a module with `forward(x, t, y)`. `objective` maps a Model to an
+    Objective.
     """
+    if isinstance(network, str):
+        flags["network"], network = network, None
     settings = _settings(GROUPS, flags)
     if data is not None and settings["data_dir"]:
         raise UserError("Give data or data_dir, not both.")
@@ -130,14 +163,19 @@ def train(
         own_network=network is not None,
         has_demo=data is None,
     )
-    open_data = training.pictures if data is None else partial(training.own_items, data)
+    open_data = (
+        training.pictures
+        if data is None
+        else partial(training.own_items, data, bool(network or objective))
+    )
     return run.train(settings, command, open_data, network)
 
 
-def save_grid(images: Tensor, path: str | os.PathLike[str]) -> None:
-    """Write [B, C, H, W] images in [-1, 1] as one PNG."""
+def save_grid(images: Any, path: str | os.PathLike[str]) -> None:
+    """Write PIL images, or [B, C, H, W] in [-1, 1], as one PNG."""
+    x = items.pictures(images, "images")
     dist_util.from_rank0(
-        lambda: outputs.write_grid(storage.absolute(os.fspath(path)), outputs.to_bytes(images))
+        lambda: outputs.write_grid(storage.absolute(os.fspath(path)), outputs.to_bytes(x))
     )
 
 
@@ -148,6 +186,30 @@ def _settings(groups: Sequence[type], values: dict[str, Any]) -> Settings:
 
 
 def _names(label: Label) -> list[str]:
-    if label is None:
+    values = label.tolist() if isinstance(label, Tensor | np.ndarray) else label
+    if values is None:
         return []
-    return [str(label)] if isinstance(label, str | int) else list(map(str, label))
+    several = isinstance(values, Sequence) and not isinstance(values, str)
+    return [spell(value) for value in (values if several else [values])]
+
+
+def _noise(noise: Any, spec: Spec, count: int) -> Tensor:
+    found = torch.tensor(items.array(noise, "noise")).float()
+    rows = len(found) if count is _SIXTEEN and found.ndim else count
+    if found.shape != (rows, *spec.shape):
+        raise UserError(
+            f"noise has shape {list(found.shape)}. Give torch.randn({rows}, {spell(spec.shape)})."
+        )
+    return found
+
+
+def _mask(mask: Any, spec: Spec) -> Tensor:
+    if isinstance(mask, Image.Image):
+        return items.pictures(mask, "mask", spec.image_size, 1) > 0
+    found = torch.tensor(items.array(mask, "mask")).bool()
+    if any(
+        side not in (1, size)
+        for side, size in zip(found.shape[::-1], spec.image_size[::-1], strict=False)
+    ):
+        raise UserError(f"mask has shape {list(found.shape)}. Give one of the images' size.")
+    return found

@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import re
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
@@ -53,7 +54,13 @@ def _build(name: str, command: Command) -> _Parser:
 
 
 def parse(name: str, command: Command, arguments: Sequence[str]) -> Settings:
-    words = [_spelt_out(word, command) for word in arguments]
+    words: list[str] = []
+    for word in arguments:
+        # argparse would take -0.1,0.5 or -1e-3 for a flag.
+        if re.match(r"-\.?\d", word) and words and re.fullmatch(r"--\w+", words[-1]):
+            words[-1] += f"={word}"
+        else:
+            words.append(_spelt_out(word, command))
     namespace, rest = _build(name, command).parse_known_args(words)
     typed = vars(namespace)
     if unknown := [word.partition("=")[0] for word in rest if word.startswith("-")]:

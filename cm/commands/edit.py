@@ -14,8 +14,7 @@ from cm.diffusion import editing
 from cm.diffusion.options import Edit, Spec
 from cm.errors import UserError
 from cm.flags import Size
-from cm.generation import outputs, pictures
-from cm.generation.draw import labelled
+from cm.generation import conditions, outputs, pictures
 from cm.generation.options import Output, Pictures
 from cm.generation.outputs import Bytes
 from cm.generation.over_ranks import default_batch, map_over_ranks
@@ -43,6 +42,7 @@ def run(settings: Settings) -> None:
         raise UserError("Interpolation needs two pictures. Give a folder with both as --input.")
     labels = pictures.labels_of(source, spec, given.label, count)
     model = loading.for_inference(found, settings.build(Runtime))
+    asked = conditions.asked(model, labels, given.vector)
     folder = outputs.choose_folder(output.out_dir, found.path, task)
     if folder == source.path:
         raise UserError("--out_dir holds the inputs, which would be overwritten. Choose another.")
@@ -50,7 +50,7 @@ def run(settings: Settings) -> None:
     def work(ids: range) -> list[tuple[Bytes, Bytes]]:
         """For each input: what the model was shown, and its [frames, H, W, C] result."""
         x = _inputs(source, ids, spec, options).to(device)
-        cond = labelled(labels).in_turn(ids).to(device)
+        cond = asked.in_turn(ids).to(device)
         result = outputs.to_bytes(editing.edit(model, x, options, ids, cond, repaint), rounded=True)
         before = x[:, 0] if task == "interpolate" else x if repaint is None else x * ~repaint
         frames = result.reshape(len(ids), -1, *result.shape[1:])

@@ -13,8 +13,8 @@ from cm.data.sources import Source, Stack, open_source
 from cm.diffusion.options import Spec
 from cm.errors import UserError
 from cm.flags import Size, spell
-from cm.generation import outputs, pictures
-from cm.generation.draw import draw, labelled, labels_for
+from cm.generation import conditions, outputs, pictures
+from cm.generation.draw import draw, labels_for
 from cm.generation.options import Output, Sampling
 from cm.generation.outputs import Bytes
 from cm.generation.over_ranks import default_batch, map_over_ranks
@@ -37,29 +37,27 @@ def run(settings: Settings, commands: tuple[str, ...] = loading.GENERATORS) -> N
     models.check_generator(spec, found.path)
     sampling = sample_plan.sampling(settings, spec, found.bare)
     plan = sampling.solver
-    small = _base_samples(options, spec)
+    given = _condition_images(options, spec)
     guided = models.guided(settings, sampling, loading.for_inference(found, runtime), runtime)
     models.report(settings, spec, sampling.usage | Usage((Sampling, Output)))
 
     with_classes = guided.classifier.spec if guided.classifier else spec
-    count = options.num_samples or (len(small) if small else 10000 if found.bare else 64)
-    if small:
-        labels = pictures.labels_of(small, spec, options.label, count)
+    count = options.num_samples or (len(given) if given else 10000 if found.bare else 64)
+    if given:
+        labels = pictures.labels_of(given, spec, options.label, count)
     else:
         labels = labels_for(with_classes, options.label, options.seed, range(count))
+    asked = conditions.asked(guided.model, labels, options.vector)
     folder = outputs.choose_folder(output.out_dir, found.path, "samples")
     log.say(
         f"sampling {count} from {found.path} with {plan.sampler}: {plan.calls} network call(s) each"
     )
 
     def work(ids: range) -> Bytes:
-        image = None
-        if small:
-            size = Size(
-                spec.low_res, spec.image_size.width * spec.low_res // spec.image_size.height
-            )
-            image = pictures.read(small, ids, size, spec.cond_channels)
-        cond = replace(labelled(labels).in_turn(ids), image=image)
+        image = (
+            pictures.read(given, ids, _condition_size(spec), spec.cond_channels) if given else None
+        )
+        cond = replace(asked.in_turn(ids), image=image)
         return outputs.to_bytes(draw(guided, plan, options.seed, ids, cond))
 
     batch_size = output.batch_size or default_batch(spec, dist_util.dev())
@@ -67,7 +65,7 @@ def run(settings: Settings, commands: tuple[str, ...] = loading.GENERATORS) -> N
     if dist_util.rank():
         list(chunks)
         return
-    named = outputs.output_names(small.names) if small and not isinstance(small, Stack) else []
+    named = outputs.output_names(given.names) if given and not isinstance(given, Stack) else []
     shown: list[Bytes] = []
 
     def passing() -> Iterator[Bytes]:
@@ -113,7 +111,7 @@ def run_super_res(settings: Settings) -> None:
     run(settings, ("super_res_train",))
 
 
-def _base_samples(options: Sampling, spec: Spec) -> Source | None:
+def _condition_images(options: Sampling, spec: Spec) -> Source | None:
     if spec.low_res and not options.base_samples:
         raise UserError("This is a super-resolution model. Give what to enlarge as --base_samples.")
     if options.base_samples and not spec.low_res:
@@ -121,4 +119,17 @@ def _base_samples(options: Sampling, spec: Spec) -> Source | None:
             "--base_samples needs a super-resolution model. With this one, use "
             "image_edit --task superres."
         )
+    if bool(options.condition) != bool(spec.cond_channels and not spec.low_res):
+        raise UserError(
+            "This model was not trained on condition images. Drop --condition."
+            if options.condition
+            else "This model was trained on condition images. Give some as --condition."
+        )
+    if options.condition:
+        return open_source(options.condition, "--condition")
     return open_source(options.base_samples, "--base_samples") if spec.low_res else None
+
+
+def _condition_size(spec: Spec) -> Size:
+    height = spec.low_res or spec.image_size.height
+    return Size(height, spec.image_size.width * height // spec.image_size.height)

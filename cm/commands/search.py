@@ -13,7 +13,8 @@ from cm.diffusion.guidance import Guided
 from cm.diffusion.options import Solver
 from cm.errors import UserError
 from cm.flags import as_line, flags_of, spell
-from cm.generation import outputs
+from cm.generation import conditions, outputs
+from cm.generation.draw import labels_for
 from cm.generation.options import Output, Sampling, Search
 from cm.generation.over_ranks import default_batch
 from cm.generation.scoring import Scorer
@@ -54,7 +55,7 @@ def run(settings: Settings) -> None:
         raise UserError(
             f"{found.path} is not a consistency model of images. Give another --model_path."
         )
-    unread = {*flags_of(Solver), "save_png", "base_samples", "sigma_mid"} - {
+    unread = {*flags_of(Solver), "save_png", "base_samples", "condition", "sigma_mid"} - {
         "steps",
         "clip_denoised",
     }
@@ -68,11 +69,13 @@ def run(settings: Settings) -> None:
     )
     folder = outputs.choose_folder(output.out_dir, found.path, "search")
 
+    count = max(2, sampling.num_samples or 10000)
+    labels = labels_for(found.spec, sampling.label, sampling.seed, range(count))
+    cond = conditions.asked(guided.model, labels, sampling.vector)
+
     def cost(point: int) -> float:
         plan = plans.plan(found.spec, replace(solver, ts=(*options.begin, point, *end)))
-        value = score(
-            guided, plan, sampling.seed, max(2, sampling.num_samples or 10000), sampling.label
-        )
+        value = score(guided, plan, sampling.seed, count, cond.in_turn)
         log.say(f"ts {spell(plan.solver.ts)}: fd {value:.4g}")
         return value
 

@@ -2,10 +2,11 @@
 
 import math
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from cm import dist_util
-from cm.data.adapter import Adapter
+from cm import dist_util, log
+from cm.data.adapter import Adapter, unread
 from cm.data.images import Images, find_classes, survey
 from cm.data.options import Data, Scans
 from cm.data.segmentation import Masks
@@ -81,23 +82,45 @@ def pictures(request: DataRequest) -> TrainingData:
     return TrainingData(images, usage, reference=path or DEMO)
 
 
-def own_items(items: Any, request: DataRequest) -> TrainingData:
-    """A data set that the user passes from Python."""
+def own_items(items: Any, has_own_code: bool, request: DataRequest) -> TrainingData:
+    """A data set that the user passes from Python, perhaps with a network or an objective."""
     settings = request.settings
-    dataset = Adapter(items, settings.build(Data))
+    dataset = Adapter(items, settings.build(Data), partial(_size, request))
     if settings.given.get("image_size", size := dataset.traits["image_size"]) != size:
         raise UserError(
             f"image_size is {settings['image_size']}, but the data's is {size}. Drop it."
         )
-    unread = ["labels", "channels", "num_classes", "random_crop", "skip_unreadable"]
-    return TrainingData(dataset, Usage((Data,)).without(unread, "on your own data set"))
+    if dataset.probe.extra and not has_own_code:
+        raise unread(next(iter(dataset.probe.extra)))
+    if dataset.far_outside:
+        fault = "The data's values lie far outside [-1, 1], to which samples are clamped."
+        if not request.resumed:
+            raise UserError(f"{fault} Scale it to that range; for latents, give pictures and vae=.")
+        log.warn(fault)
+    usage = Usage((Data,))
+    usage = usage.without(
+        ["labels", "channels", "random_crop", "skip_unreadable"], "on your own data set"
+    )
+    usage = usage.without(
+        ["num_classes"],
+        "on this data set",
+        when=settings["num_classes"] != dataset.traits["num_classes"],
+    )
+    return TrainingData(
+        dataset, usage, {"label_dropout": 0.1} if dataset.traits["vector_size"] else {}
+    )
+
+
+def _size(request: DataRequest, seen: Size, uniform: bool) -> Size:
+    on_gpu = dist_util.dev().type == "cuda"
+    return sizing.image_size(request.settings, request.network, seen, uniform, on_gpu)
 
 
 def _images(request: DataRequest, path: str, flag: str) -> Images:
-    settings, on_gpu = request.settings, dist_util.dev().type == "cuda"
+    settings = request.settings
     data, source = settings.build(Data), open_source(path, flag)
     seen = survey(source)
-    size = sizing.image_size(settings, request.network, seen.size, seen.uniform, on_gpu)
+    size = _size(request, seen.size, seen.uniform)
     low_res = settings["small_size"] if "small_size" in settings.known else 0
     if low_res >= size.height:
         raise UserError(f"--small_size {low_res} must be below --large_size {size}.")

@@ -1,64 +1,157 @@
-"""A researcher's own data set: anything with a length whose items are x, or (x, label)."""
+"""A researcher's own data set: anything with a length, whose items `items.parts` takes."""
 
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
+from PIL import Image
 
-from cm.data.dataset import Dataset, Draws, Example, mirrored
+from cm import dist_util
+from cm.data import items as reading
+from cm.data.dataset import DRAWS, Dataset, Draws, Example, mirrored, stacked
 from cm.data.options import Data
+from cm.diffusion.condition import Condition
 from cm.errors import UserError
 from cm.flags import Size
 
+_PROBED = 64
+_LARGEST = 16
+_TAKEN = ("x", "y", "sigma", "has_vector")
+SizeChoice = Callable[[Size, bool], Size]
+"""From the median size of PIL images, and whether all have it, to the size to train at."""
+
 
 class Adapter(Dataset):
-    """x is a float [C, H, W] in [-1, 1]. Labels need a `classes` attribute that names them."""
+    """All ranks must construct it. `far_outside` is true if the values don't look like pictures."""
 
-    def __init__(self, items: Sequence[Any], data: Data) -> None:
+    def __init__(self, items: Any, data: Data, choose_size: SizeChoice) -> None:
+        if not (hasattr(items, "__len__") and hasattr(items, "__getitem__")) or isinstance(
+            items, torch.utils.data.IterableDataset | Mapping | str
+        ):
+            raise UserError(
+                f"data is a {type(items).__name__}, but exact resuming needs a length and items by "
+                "number. Give a list or a map-style data set; for a DataLoader, its .dataset, and "
+                "for a folder, data_dir=."
+            )
         if not len(items):
             raise UserError("The data set is empty.")
         self._items, self._flip = items, data.random_flip
-        self._names = (
-            () if data.class_cond is False else tuple(map(str, getattr(items, "classes", ())))
-        )
-        labelled = isinstance(items[0], tuple | list)
-        if (labelled or data.class_cond) and not self._names and data.class_cond is not False:
+        self._keys = set(reading.parts(items[0], "Item 0"))
+        if taken := [key for key in self._keys if key in _TAKEN or not isinstance(key, str)]:
             raise UserError(
-                "Give the data set a `classes` attribute that names its labels, "
-                "or pass class_cond=False."
+                f"The items' key {taken[0]!r} is one that cm cannot pass on. Rename it; a class "
+                'goes under "label".'
             )
-        self._shape: tuple[int, ...] = ()
-        first = self.example(0, np.ones(4)).x
-        self._shape = first.shape
+        spread = sorted(set(np.linspace(0, len(items) - 1, _PROBED).astype(int).tolist()))
+        self._names = dist_util.from_rank0(lambda: self._class_names(data))
+        self._size, self._channels = dist_util.from_rank0(lambda: self._fit(spread, choose_size))
+        self._shapes: dict[str, tuple[int, ...]] = {}
+        sample = dist_util.from_rank0(lambda: [self.example(i, np.ones(DRAWS)) for i in spread])
+        first, batch = sample[0], stacked(sample, labelled=False)
+        self._check_shapes(first, 0)
+        self.probe = Condition(vector=batch.vector, extra=batch.extra)
+        self.far_outside = reading.is_far_outside(batch.x.numpy())
         self.traits = {
-            "image_size": Size(*first.shape[1:]),
-            "channels": len(first),
+            "image_size": Size(*first.x.shape[1:]),
+            "channels": len(first.x),
             "class_names": self._names,
             "num_classes": len(self._names),
         }
         # The pictures themselves may be augmented at random, so they stay out of it.
         self.fingerprint = f"{zlib.crc32(repr((len(items), self.traits)).encode()):08x}"
-        self.summary = f"{len(items)} images of shape {first.shape}; {len(self._names)} classes"
+        self.traits["cond_channels"] = 0 if first.image is None else len(first.image)
+        self.traits["vector_size"] = 0 if first.vector is None else len(first.vector)
+        others = "".join(f"; {n} {list(s)}" for n, s in self._shapes.items() if n != "image")
+        self.summary = (
+            f"{len(items)} images of shape {first.x.shape}; {len(self._names)} classes{others}"
+        )
 
     def __len__(self) -> int:
         return len(self._items)
 
-    def example(self, index: int, draws: Draws) -> Example:
-        item = self._items[index]
-        image, label = item[:2] if isinstance(item, tuple | list) else (item, -1)
-        x = torch.as_tensor(image)
-        if not x.is_floating_point() or x.ndim != 3 or x.shape != (self._shape or x.shape):
+    def _parts(self, index: int) -> Mapping[str, Any]:
+        parts = reading.parts(self._items[index], f"Item {index}")
+        if set(parts) != self._keys:
+            odd = ", ".join(map(repr, sorted(set(parts) ^ self._keys, key=str)))
+            raise UserError(f"Only one of items 0 and {index} has {odd}. Give all the same parts.")
+        return parts
+
+    def _label(self, parts: Mapping[str, Any], index: int) -> int:
+        return reading.label(parts["label"], f"The label of item {index}")
+
+    def _class_names(self, data: Data) -> tuple[str, ...]:
+        if data.class_cond is False or not (data.class_cond or "label" in self._keys):
+            return ()
+        if "label" not in self._keys:
+            raise UserError("class_cond=True needs labels. Return (image, label) from the data.")
+        if names := tuple(map(str, getattr(self._items, "classes", ()))):
+            return names
+        if data.num_classes:
+            return tuple(map(str, range(data.num_classes)))
+        self._label(self._parts(0), 0)
+        if not isinstance(self._items[0], Mapping):  # the second of a pair may be anything
             raise UserError(
-                f"Item {index} of the data set is {x.dtype} {tuple(x.shape)}. "
-                "Return floats in [-1, 1], all of one shape [C, H, W]."
+                "Give the data set a `classes` attribute that names its labels, or pass "
+                "num_classes, or class_cond=False."
             )
-        if self._names and not 0 <= label < len(self._names):
-            raise UserError(f"Item {index} has label {label}, outside the data set's `classes`.")
-        array = x.detach().float().cpu().numpy()
-        if np.abs(array).max() > 16:
-            raise UserError(f"Item {index} reaches {np.abs(array).max():g}. Scale it to [-1, 1].")
-        return Example(
-            mirrored(array, draws) if self._flip else array, int(label) if self._names else -1
-        )
+        count = 1 + max(self._label(self._parts(i), i) for i in range(len(self)))
+        if count > max(1000, len(self)):
+            raise UserError(f"The labels reach {count - 1}. Number the classes from 0.")
+        return tuple(map(str, range(max(count, 1))))
+
+    def _fit(self, spread: list[int], choose_size: SizeChoice) -> tuple[Size | None, int]:
+        """The size and the channels that PIL images are brought to."""
+        if not isinstance(self._parts(0)["image"], Image.Image):
+            return None, 0
+        shapes = [reading.picture(self._parts(i)["image"], f"Item {i}").shape for i in spread]
+        _, height, width = np.median(shapes, axis=0).astype(int).tolist()
+        uniform = len({shape[1:] for shape in shapes}) == 1
+        return choose_size(Size(height, width), uniform), max(shape[0] for shape in shapes)
+
+    def example(self, index: int, draws: Draws) -> Example:
+        parts, item = self._parts(index), f"item {index}"
+        x = reading.picture(parts["image"], f"The image of {item}", self._size, self._channels)
+        if (peak := np.abs(x).max()) > _LARGEST:
+            raise UserError(f"Item {index} reaches {peak:g}. Scale it to [-1, 1].")
+        y = self._label(parts, index) if self._names else -1
+        if self._names and not 0 <= y < len(self._names):
+            raise UserError(f"Item {index} has label {y}, outside its {len(self._names)} classes.")
+
+        def flipped(values: NDArray[Any]) -> NDArray[Any]:
+            return mirrored(values, draws) if self._flip else values
+
+        image = vector = None
+        if "condition" in parts:
+            where = f"The condition of {item}"
+            image = flipped(reading.picture(parts["condition"], where, self._size))
+        if "vector" in parts:
+            vector = reading.array(parts["vector"], f"The vector of {item}")
+            vector = vector.astype(np.float32).reshape(-1)
+        extra = {}
+        for key in (key for key in parts if key not in reading.KEYS):
+            values = reading.array(parts[key], f"{key!r} of {item}")
+            extra[key] = flipped(values) if values.shape[-2:] == x.shape[1:] else values
+        example = Example(flipped(x), y, image, vector=vector, extra=extra)
+        self._check_shapes(example, index)
+        return example
+
+    def _check_shapes(self, example: Example, index: int) -> None:
+        """The first example sets them."""
+        named = {"image": example.x, "condition": example.image, "vector": example.vector}
+        for name, values in (named | dict(example.extra)).items():
+            if values is not None and self._shapes.setdefault(name, values.shape) != values.shape:
+                raise UserError(
+                    f"The {name} of item {index} has shape {list(values.shape)}, and that of "
+                    f"item 0 {list(self._shapes[name])}. Give all one shape."
+                )
+
+
+def unread(key: str) -> UserError:
+    return UserError(
+        f"The data's items hold {key!r}, which nothing reads. Leave it out, or name it in your "
+        f"network's forward(x, t, y, {key}) or your objective's `reads`. cm itself reads "
+        f"{', '.join(reading.KEYS)}."
+    )

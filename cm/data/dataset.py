@@ -73,6 +73,8 @@ class Example(NamedTuple):
     y: int = -1
     image: NDArray[np.float32] | None = None
     weight: float = 1.0
+    vector: NDArray[np.float32] | None = None
+    extra: Mapping[str, NDArray[Any]] = {}
 
 
 def stacked(examples: Sequence[Example], labelled: bool) -> Batch:
@@ -80,16 +82,25 @@ def stacked(examples: Sequence[Example], labelled: bool) -> Batch:
         rows = [getattr(example, name) for example in examples]
         return None if rows[0] is None else torch.from_numpy(np.array(rows, dtype))
 
-    cond = Condition(column("y", np.int64) if labelled else None, column("image", np.float32))
+    extra = {
+        name: torch.from_numpy(np.stack([example.extra[name] for example in examples]))
+        for name in examples[0].extra
+    }
+    y = column("y", np.int64) if labelled else None
+    cond = Condition(y, column("image", np.float32), column("vector", np.float32), extra=extra)
     return Batch.of(column("x", np.float32), cond, column("weight", np.float32))
 
 
 class Dataset(ABC):
-    """`traits` are the fields of a model's spec that the data decides."""
+    """`traits` are the fields of a model's spec that the data decides.
+
+    `probe` has a sample's vectors and other tensors: those of an item besides pictures and label.
+    """
 
     traits: dict[str, Any]
     fingerprint: str
     summary: str
+    probe = Condition()
 
     @abstractmethod
     def __len__(self) -> int: ...

@@ -33,9 +33,9 @@ def check(spec: Spec, guidance: Guidance, guide: Spec | None) -> None:
                 f"The guide makes {guide.shape} images of {len(guide.labels)} classes, the model "
                 f"{spec.shape} of {len(spec.labels)}. Give a guide trained on the same data."
             )
-    elif not (spec.num_classes and spec.label_dropout):
+    elif not ((spec.num_classes or spec.vector_size) and spec.label_dropout):
         raise UserError(
-            "Classifier-free guidance needs a class-conditional model trained with "
+            "Classifier-free guidance needs a model trained on classes or vectors with "
             "--label_dropout 0.1. For this one, give a weaker model as --guide_model_path."
         )
 

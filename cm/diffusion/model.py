@@ -1,5 +1,6 @@
 """A network and its preconditioner: a denoiser of x = x0 + sigma·noise."""
 
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import NamedTuple
@@ -37,6 +38,7 @@ class Model(nn.Module):
         self.codec = Codec()
         self._driver = driver_of(spec.network)
         self.net = self._driver.build(spec, network)
+        self._keywords = _keywords_of(self.net)
         self._autocast: torch.dtype | None = None
         self._plain = False
 
@@ -85,11 +87,30 @@ class Model(nn.Module):
             scaled = torch.cat([scaled, self._fitted(image, x)], dim=1)
         y = y if self.spec.num_classes and not self.spec.pool else None
         inputs = (scaled, self.preconditioner.time(sigma), y)
+        keywords = self._for_network(keywords)
         if self._plain:  # `forward` bypasses a compiled call
             return self.net.forward(*inputs, **keywords)
         cast = self._autocast is not None and torch.amp.is_autocast_available(x.device.type)
         with torch.autocast(x.device.type, self._autocast) if cast else nullcontext():
             return self.net(*inputs, **keywords).to(x.dtype)
+
+    def takes(self, name: str) -> bool:
+        """Whether the network is given this keyword of a `Condition`."""
+        return self._keywords is None or name in self._keywords
+
+    def _for_network(self, keywords: dict[str, Tensor]) -> dict[str, Tensor]:
+        if "vector" in keywords and "has_vector" not in keywords:
+            keywords = {**keywords, "has_vector": torch.ones_like(keywords["vector"][:, 0])}
+        needed = [name for name, required in (self._keywords or {}).items() if required]
+        if self.spec.vector_size and self.takes("vector"):
+            needed.append("vector")
+        if missing := [name for name in needed if name not in keywords]:
+            raise UserError(
+                f"This model's network needs {missing[0]}, and was not given it. Give it to "
+                "cm.sample as vector= or in extra=, or in an objective call "
+                "model.denoise(x, sigma, batch.cond)."
+            )
+        return {name: tensor for name, tensor in keywords.items() if self.takes(name)}
 
     def _fitted(self, image: Tensor | None, x: Tensor) -> Tensor:
         if image is None:
@@ -122,3 +143,12 @@ class Model(nn.Module):
                 yield
         finally:
             self._plain = False
+
+
+def _keywords_of(net: nn.Module) -> dict[str, bool] | None:
+    """What `forward` names after x, t and y, and whether each is required. None means any."""
+    parameters = list(inspect.signature(net.forward).parameters.values())
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
+        return None
+    named = (p for p in parameters[3:] if p.kind is not p.VAR_POSITIONAL)
+    return {parameter.name: parameter.default is parameter.empty for parameter in named}

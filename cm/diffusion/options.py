@@ -40,7 +40,10 @@ class Spec(Architecture):
     rescale_timesteps: bool = flag(False, "stretch the timesteps to 0..1000", only=_DISCRETE)
     sigma_small: bool = flag(False, "a fixed variance is the posterior's, not beta", only=_DISCRETE)
     label_dropout: float = flag(
-        0.0, "share of labels hidden in training; classifier-free guidance needs it", low=0, high=1
+        0.0,
+        "share of labels and vectors hidden in training; classifier-free guidance needs it",
+        low=0,
+        high=1,
     )
     kind: str = "diffusion"  # or consistency, progdist, classifier
     discrete: bool = False
@@ -59,6 +62,10 @@ class Spec(Architecture):
     @property
     def shape(self) -> tuple[int, int, int]:
         """Of one sample."""
+        return (self.channels, *self.image_size)
+
+    @property
+    def picture_shape(self) -> tuple[int, int, int]:
         return (self.channels, *self.image_size)
 
     @property

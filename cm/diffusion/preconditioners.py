@@ -140,7 +140,7 @@ class Flow(Preconditioner):
         return 1 + sigma
 
     def loss_weight(self, sigma: Tensor) -> Tensor:
-        """The velocity's squared error. Where x0 is the output, 1/t would magnify it without end."""
+        """The velocity's squared error. It is capped where x0 is the output, as in JiT."""
         return self.time(sigma).clamp(min=0.05 if self.spec.prediction == "x0" else 0) ** -2
 
     def levels(self, steps: int) -> Floats:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from cm.flags import flag
 
 _LABEL = "class names or indices, used in turn; default: all equally, shuffled"
+_VECTOR = "the condition of a model that was trained on vectors, as 0.1,0.5"
 _LABEL_ALIASES = ("class", "class_label", "class_name")
 
 
@@ -25,8 +26,10 @@ class Sampling:
     num_samples: int | None = flag(None, "default: 64, or 10000 from OpenAI's files", low=1)
     seed: int = flag(42, "fixes the noise and label of each sample")
     label: tuple[str, ...] = flag((), _LABEL, aliases=_LABEL_ALIASES)
+    vector: tuple[float, ...] = flag((), _VECTOR, since=2)
     save_png: bool = flag(False, "also write each sample as images/NUMBER.png")
     base_samples: str = flag("", "super-resolution: a picture, a folder or an .npz to enlarge")
+    condition: str = flag("", "condition images: a picture, a folder or an .npz", since=2)
     generator: str = flag(
         "determ",
         "sample i always has its own stream of --seed",
@@ -42,6 +45,7 @@ class Pictures:
     input: str = flag("", "a picture, a folder or an .npz", aliases=("image", "images"))
     mask: str = flag("", "inpaint: a picture that is white where to repaint, black where to keep")
     label: tuple[str, ...] = flag((), _LABEL, aliases=_LABEL_ALIASES)
+    vector: tuple[float, ...] = flag((), _VECTOR, since=2)
 
 
 @dataclass(frozen=True)

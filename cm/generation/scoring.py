@@ -1,11 +1,14 @@
 """The Fréchet distance of a live model, for searches and for training."""
 
+from collections.abc import Callable
+
 from cm import dist_util
 from cm.data.loader import share
+from cm.diffusion.condition import Condition
 from cm.diffusion.guidance import Guided
 from cm.diffusion.options import Spec
 from cm.diffusion.samplers import Plan
-from cm.generation.draw import draw, labelled, labels_for
+from cm.generation.draw import draw
 from cm.generation.outputs import to_bytes
 from cm.metrics import features, summary
 from cm.metrics.options import Features
@@ -20,15 +23,12 @@ class Scorer:
         self._reference = reference.summarize(self._extractor, spec.shape, batch_size, True)
 
     def __call__(
-        self, guided: Guided, plan: Plan, seed: int, count: int, wanted: tuple[str, ...] = ()
+        self, guided: Guided, plan: Plan, seed: int, count: int, cond: Callable[[range], Condition]
     ) -> float:
+        """`cond` gives the conditions of the samples with these numbers."""
         mine = share(count, dist_util.rank(), dist_util.world_size())
         parts = (mine[i : i + self._batch_size] for i in range(0, len(mine), self._batch_size))
-        spec = guided.model.spec
-        batches = (
-            to_bytes(draw(guided, plan, seed, ids, labelled(labels_for(spec, wanted, seed, ids))))
-            for ids in parts
-        )
+        batches = (to_bytes(draw(guided, plan, seed, ids, cond(ids))) for ids in parts)
         samples = summary.summarize(batches, self._extractor, keep=1)
 
         def distance() -> float:

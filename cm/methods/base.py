@@ -26,6 +26,8 @@ class Objective(nn.Module):
 
     observes: tuple[str, ...] = ()
     """Terms that `after_step` receives for the whole global batch."""
+    reads: tuple[str, ...] = ()
+    """Keys of the data's items that it takes from `batch.extra`, or "vector"."""
 
     def __init__(self, model: Model) -> None:
         super().__init__()

@@ -37,6 +37,8 @@ class DiffusersDriver(Driver):
         return DiffusersUNet(spec.network_config)
 
     def refitted(self, old: Spec, new: Spec) -> Spec:
+        if new.vector_size:
+            raise UserError("A diffusers network takes no vector. Leave it out of the data.")
         if new.label_dropout:
             raise UserError("A diffusers network has no empty label. Drop --label_dropout.")
         config = json.loads(old.network_config)

@@ -26,3 +26,25 @@ def dropout(x: Tensor, probability: float) -> Tensor:
     """Unlike F.dropout's on a GPU, this mask is the same for every type of x."""
     keep = torch.empty_like(x, dtype=torch.bool).bernoulli_(1 - probability)
     return (x * keep).mul_(1 / (1 - probability))
+
+
+class VectorEmbedding(nn.Module):
+    """A condition's vector, brought from the data's range to [-1, 1]. A hidden one adds nothing."""
+
+    middle: Tensor
+    reach: Tensor
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.register_buffer("middle", torch.zeros(inputs))
+        self.register_buffer("reach", torch.ones(inputs))
+        self.linear = nn.Linear(inputs, outputs)
+
+    def fit(self, vectors: Tensor) -> None:
+        """Take the range from [N, V] vectors of the data."""
+        low, high = vectors.aminmax(dim=0)
+        self.middle.copy_((low + high) / 2)
+        self.reach.copy_(torch.where(high > low, (high - low) / 2, 1))
+
+    def forward(self, vector: Tensor, has_vector: Tensor) -> Tensor:
+        return self.linear((vector - self.middle) / self.reach) * has_vector[:, None]

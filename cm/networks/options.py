@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from cm.errors import UserError
-from cm.flags import Size, flag
+from cm.flags import Size, added, flag
 
 DEFAULT_CHANNEL_MULT = {
     64: (1, 2, 3, 4),
@@ -45,6 +45,7 @@ class Architecture:
     num_classes: int = 0
     qkv_rank: int = 4  # consistency_models stores pointwise weights as 4-D, guided-diffusion as 3-D
     pool: str = ""  # a classifier's head; empty for a U-Net
+    vector_size: int = added(0)
 
     @property
     def widths(self) -> list[int]:

@@ -50,6 +50,10 @@ class DataFacts:
     defaults: Mapping[str, Any] = field(default_factory=dict)
     usage: Usage = field(default_factory=Usage)
 
+    @property
+    def can_be_guided(self) -> bool:
+        return bool(self.traits["num_classes"] or self.traits.get("vector_size"))
+
 
 @dataclass(frozen=True)
 class Facts:

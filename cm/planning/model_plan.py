@@ -106,7 +106,7 @@ def _check_teacher(settings: Settings, recipe: Recipe, spec: Spec, facts: Facts)
             f"The teacher is a {teacher.kind} model. Give a diffusion model as "
             "--teacher_model_path."
         )
-    its, ours = ((s.shape, s.num_classes, s.cond_channels) for s in (teacher, spec))
+    its, ours = ((s.shape, s.num_classes, s.cond_channels, s.vector_size) for s in (teacher, spec))
     if its != ours:
         raise UserError(
             f"The teacher makes {teacher.shape} images of {teacher.num_classes} classes, the "

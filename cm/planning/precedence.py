@@ -154,7 +154,7 @@ def _of_method(settings: Settings, facts: Facts, data: DataFacts, lineage: Linea
     settings = settings.then(SIZING, recipe.derived(steps, few_step, settings.given))
     if Pretraining in method.groups and settings["pretrain_steps"] and facts.guide is None:
         declined = settings["distill"] is False or settings.given.get("label_dropout") == 0
-        if data.traits["num_classes"] and not (lineage.family or declined):
+        if data.can_be_guided and not (lineage.family or declined):
             settings = settings.then(SIZING, {"guidance_scale": _TEACHER_GUIDANCE})
         if settings["guidance_scale"] != 1:
             settings = settings.then(SIZING, {"label_dropout": 0.1})

@@ -148,7 +148,11 @@ def _usage(
         used.without(
             ["guidance_interval"], "without guidance", when=settings["guidance_scale"] == 1
         )
-        .without(["label_dropout"], "without classes", when=not spec.num_classes)
+        .without(
+            ["label_dropout"],
+            "without classes or vectors",
+            when=not (spec.num_classes or spec.vector_size),
+        )
         .without(evaluation, "without --eval_interval", when=settings["eval_interval"] < 0)
         .without(["shard_state"], "on one rank", when=facts.ranks == 1)
         .without(

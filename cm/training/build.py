@@ -6,8 +6,10 @@ import torch
 
 from cm import rng
 from cm.checkpoints.finetune import transplant
+from cm.data.adapter import unread
 from cm.diffusion.model import Model
 from cm.methods.base import Helpers, Objective, Stage
+from cm.networks.layers import VectorEmbedding
 from cm.planning.train_plan import TrainPlan
 from cm.training.materials import Materials, Start
 
@@ -18,6 +20,10 @@ def first_model(plan: TrainPlan, materials: Materials, start: Start, device: tor
     with torch.random.fork_rng([]):
         torch.default_generator.manual_seed(rng.derive(plan.run.seed, "weights"))
         model = Model(plan.spec, materials.network)
+    vectors = materials.data.dataset.probe.vector
+    for layer in model.modules():
+        if isinstance(layer, VectorEmbedding) and vectors is not None:
+            layer.fit(vectors)
     if start.base is not None:
         transplant(start.base, model, materials.data.relatives)
     return model.to(device)
@@ -46,6 +52,12 @@ def objective(
             if plan.runtime.compile and child.device == device:
                 child.compile_network()
     return made.train()
+
+
+def check_all_is_read(objective: Objective, materials: Materials) -> None:
+    for key in materials.data.dataset.probe.keywords:
+        if not objective.model.takes(key) and key not in objective.reads:
+            raise unread(key)
 
 
 def batch_line(batch: int, ranks: int, microbatch: int) -> str:

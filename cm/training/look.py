@@ -40,7 +40,8 @@ def look(
     data = open_data(DataRequest(settings, lineage.family, network, start.base, bool(saved)))
     dataset = data.dataset
     log.say(f"data: {dataset.summary}")
-    seen = DataFacts(len(dataset), dataset.traits, dataset.fingerprint, data.defaults, data.usage)
+    traits = {"vector_size": 0, **dataset.traits}
+    seen = DataFacts(len(dataset), traits, dataset.fingerprint, data.defaults, data.usage)
     return replace(facts, data=seen, paths=_absolute_paths(settings)), data, start
 
 

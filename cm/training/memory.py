@@ -3,7 +3,7 @@
 import os
 import weakref
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
@@ -15,12 +15,14 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from cm import dist_util, log
 from cm.data.dataset import Batch
-from cm.diffusion.model import Model, NetworkFactory
+from cm.diffusion.condition import Condition
+from cm.diffusion.model import Model
 from cm.diffusion.options import Spec
 from cm.methods.base import Stage
 from cm.planning.train_plan import FOREVER, TrainPlan
 from cm.rng import Rng
 from cm.training import build
+from cm.training.materials import Materials
 from cm.training.optimizer import inner_matrices
 
 _USABLE = 0.8  # the rest is for the allocator's gaps, the libraries' workspaces and the context
@@ -70,11 +72,11 @@ class _Watermark(TorchDispatchMode):
 
 
 def estimate(
-    plan: TrainPlan, network: NetworkFactory | None, stage: Stage, microbatch: int, ranks: int
+    plan: TrainPlan, materials: Materials, stage: Stage, microbatch: int, ranks: int
 ) -> Estimate:
     def ghost(spec: Spec) -> Model:
         with _META:
-            return Model(spec, network)
+            return Model(spec, materials.network)
 
     device, options, spec = dist_util.dev(), plan.optimization, plan.spec
     helpers = {role: ghost(its).requires_grad_(False) for role, its in plan.helpers.items()}
@@ -84,13 +86,7 @@ def estimate(
     lasting = ranks > 1 or microbatch < plan.batch(stage)
     for param in params if lasting else ():
         param.grad = torch.empty_like(param)
-    batch = Batch(
-        torch.empty(microbatch, *spec.shape, device=_META),
-        torch.empty(microbatch, dtype=torch.long, device=_META) if spec.num_classes else None,
-        torch.empty(microbatch, spec.cond_channels, *spec.image_size, device=_META)
-        if spec.cond_channels
-        else None,
-    )
+    batch = _ghost_batch(spec, materials.data.dataset.probe, microbatch)
     with FlopCounterMode(display=False) as counter, _Watermark() as watermark:
         objective(batch, Rng(0, range(microbatch), _META), 0)["loss"].sum().backward()
     size, shards = _bytes(params), ranks if options.shard_state else 1
@@ -105,6 +101,18 @@ def estimate(
         activations=watermark.peak - (0 if lasting else size),
         flops=counter.get_total_flops() // microbatch,
     )
+
+
+def _ghost_batch(spec: Spec, probe: Condition, size: int) -> Batch:
+    def rows(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        return torch.empty(size, *shape, dtype=dtype, device=_META)
+
+    cond = replace(
+        probe.map(lambda tensor: rows(*tensor.shape[1:], dtype=tensor.dtype)),
+        y=rows(dtype=torch.long) if spec.num_classes else None,
+        image=rows(spec.cond_channels, *spec.image_size) if spec.cond_channels else None,
+    )
+    return Batch.of(rows(*spec.shape), cond.hidden(rows(dtype=torch.bool)))
 
 
 def _bytes(tensors: list[Tensor] | list[nn.Parameter]) -> int:
@@ -129,7 +137,7 @@ def capacity() -> int:
     return int(total / 2 / dist_util.job.ranks_here)
 
 
-def microbatch(plan: TrainPlan, network: NetworkFactory | None, stage: Stage, ranks: int) -> int:
+def microbatch(plan: TrainPlan, materials: Materials, stage: Stage, ranks: int) -> int:
     """Resolve --microbatch. All ranks must call."""
     most = -(-plan.batch(stage) // ranks)
     if plan.run.microbatch != "auto":
@@ -139,7 +147,7 @@ def microbatch(plan: TrainPlan, network: NetworkFactory | None, stage: Stage, ra
     fits, fails = 1, most + 1
     trial = most
     while fails - fits > 1:
-        found = estimate(plan, network, stage, trial, ranks)
+        found = estimate(plan, materials, stage, trial, ranks)
         # Building an objective may hold a collective, so all ranks must search alike.
         peak, activations = max(dist_util.all_gather((found.peak, found.activations)))
         fits, fails = (trial, fails) if peak <= room else (fits, trial)
@@ -149,11 +157,11 @@ def microbatch(plan: TrainPlan, network: NetworkFactory | None, stage: Stage, ra
     return fits
 
 
-def dry_run(plan: TrainPlan, network: NetworkFactory | None) -> None:
+def dry_run(plan: TrainPlan, materials: Materials) -> None:
     ranks = plan.run.dry_run_ranks or dist_util.world_size()
     for stage in plan.stages:
-        size = microbatch(plan, network, stage, ranks)
-        found = estimate(plan, network, stage, size, ranks)
+        size = microbatch(plan, materials, stage, ranks)
+        found = estimate(plan, materials, stage, size, ranks)
         length = f" of {stage.steps} steps" if plan.total < FOREVER else ""
         parts = ("weights", "gradients", "optimizer", "averages", "activations")
         log.say(f"stage {stage.name}{length}: {build.batch_line(plan.batch(stage), ranks, size)}")

@@ -11,14 +11,16 @@ import torch
 from cm import dist_util, log, storage
 from cm.checkpoints import weights
 from cm.checkpoints.weights import Weights, on_host
+from cm.data.dataset import Batch
 from cm.data.decode import Unreadable
 from cm.data.loader import Loader, share
 from cm.diffusion import plans
+from cm.diffusion.condition import Condition
 from cm.diffusion.guidance import Guided
 from cm.diffusion.options import Solver
 from cm.errors import UserError, check_version
 from cm.generation import outputs
-from cm.generation.draw import draw, labelled
+from cm.generation.draw import draw, labelled, labels_for
 from cm.generation.over_ranks import default_batch, map_over_ranks
 from cm.generation.scoring import Scorer
 from cm.metrics.sets import ImageSet
@@ -74,10 +76,23 @@ class Monitors:
         if due(reporting.eval_interval) and self._scorer is not None:
             with _sampling(learner) as guided:
                 plan = plans.plan(guided.model.spec, Solver())
-                found["fd"] = self._scorer(guided, plan, _SEED, reporting.eval_samples)
+                found["fd"] = self._scorer(
+                    guided, plan, _SEED, reporting.eval_samples, self._conditions
+                )
                 if dist_util.rank() == 0:
                     self._keep_if_best(learner, step, found["fd"], run_log.folder)
         return found
+
+    def _conditions(self, ids: range) -> Condition:
+        """All classes equally often, unless there are vectors or the like that go with them."""
+        if self._data.dataset.probe.keywords:
+            return self._examples(ids).cond
+        return labelled(labels_for(self._plan.spec, (), _SEED, ids))
+
+    def _examples(self, positions: range) -> Batch:
+        cpu = torch.device("cpu")
+        with closing(Loader(self._data.dataset, _SEED, cpu, skip_unreadable=True)) as loader:
+            return loader.get(positions)
 
     def _preview(self, guided: Guided, step: int, run_log: RunLog) -> dict[str, float]:
         spec = guided.model.spec
@@ -90,13 +105,8 @@ class Monitors:
         labels = (
             (np.arange(count) % columns - columns) % len(spec.labels) if spec.num_classes else None
         )
-        given = None
-        if spec.cond_channels:
-            with closing(
-                Loader(self._data.dataset, _SEED, torch.device("cpu"), skip_unreadable=True)
-            ) as loader:
-                given = loader.get(range(count))
-
+        from_data = spec.cond_channels or self._data.dataset.probe.keywords
+        given = self._examples(range(count)) if from_data else None
         cond = labelled(labels) if given is None else given.cond
 
         def work(ids: range) -> torch.Tensor:

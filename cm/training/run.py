@@ -37,7 +37,7 @@ def train(
                 typed, command, open_data, network, folder if used else None
             )
             if plan.run.dry_run:
-                memory.dry_run(plan, network)
+                memory.dry_run(plan, materials)
                 return folder
             if start.saved and start.saved.step >= plan.total:
                 log.say(

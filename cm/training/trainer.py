@@ -100,10 +100,11 @@ class Trainer:
 
     def learner(self, stage: Stage, start: int, model: Model, helpers: dict[str, Model]) -> Learner:
         plan, ranks = self.plan, dist_util.world_size()
-        microbatch = memory.microbatch(plan, self._materials.network, stage, ranks)
+        microbatch = memory.microbatch(plan, self._materials, stage, ranks)
         log.say(f"stage {stage.name}: {build.batch_line(plan.batch(stage), ranks, microbatch)}")
         model.zero_grad()
         objective = build.objective(plan, stage, model, helpers, self.device)
+        build.check_all_is_read(objective, self._materials)
         learner = Learner(plan, stage, objective, microbatch)
         if self._start.saved and (self.step > start or not self.step):
             checkpointing.restore(learner, self._start.saved)

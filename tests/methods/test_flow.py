@@ -38,12 +38,12 @@ class Exact(torch.nn.Module):
 class Curve(torch.nn.Module):
     """z times a smooth function of t."""
 
-    def __init__(self, spec):
+    def __init__(self, spec, terms=12):
         super().__init__()
-        self.weights = torch.nn.Parameter(torch.zeros(12))
+        self.weights = torch.nn.Parameter(torch.zeros(terms))
 
     def forward(self, z, t, y):
-        waves = (math.pi * t[:, None] * torch.arange(12)).cos()
+        waves = (math.pi * t[:, None] * torch.arange(len(self.weights))).cos()
         return z * (waves @ self.weights)[:, None, None, None]
 
 
@@ -87,7 +87,7 @@ def test_euler_is_eulers_rule_in_t_and_the_default_ends_at_the_data():
 def test_a_flow_student_learns_the_true_function_from_a_flow_teacher(mode):
     flags = {"training_mode": mode, "distill": True, "start_scales": 30}
     teacher = flow_model(Exact).requires_grad_(False)
-    model = learn(flags, teacher, model=flow_model(Curve))
+    model = learn(flags, teacher, model=flow_model(lambda spec: Curve(spec, terms=5)))
     for sigma in (0.3, 1.0, 5.0):
         assert gain(model, sigma) == pytest.approx(STD / math.hypot(STD, sigma), rel=0.15), sigma
 

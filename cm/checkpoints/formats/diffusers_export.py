@@ -55,6 +55,7 @@ def _obstacle(spec: Spec) -> str:
         "its pipelines take only discrete-time diffusion and continuous-time consistency": (
             (spec.form, spec.kind) not in (("discrete", "diffusion"), ("continuous", "consistency"))
         ),
+        "it takes a vector": spec.vector_size,
         "it has no --patch_size": spec.patch_size > 1,
         "it has no --rescale_timesteps": spec.rescale_timesteps and spec.diffusion_steps != 1000,
         "the first --channel_mult must be 1": own and spec.widths[0] != spec.num_channels,

@@ -8,7 +8,7 @@ from cm.networks.adm import blocks
 from cm.networks.adm.blocks import AttentionBlock, Block, Conv, ResBlock
 from cm.networks.adm.norm import GroupNorm
 from cm.networks.driver import BuiltInNetwork
-from cm.networks.layers import time_features, zeroed
+from cm.networks.layers import VectorEmbedding, time_features, zeroed
 from cm.networks.options import Architecture
 
 
@@ -24,6 +24,7 @@ class Encoder(BuiltInNetwork):
             nn.Linear(arch.num_channels, size), nn.SiLU(), nn.Linear(size, size)
         )
         self.label_emb = nn.Embedding(labels, size) if labels else None
+        self.vector_emb = VectorEmbedding(arch.vector_size, size) if arch.vector_size else None
 
         width = arch.widths[0]
         inputs = (arch.channels + arch.cond_channels) * arch.patch_size**2
@@ -53,11 +54,19 @@ class Encoder(BuiltInNetwork):
             return ResBlock(self.arch, width, width, way)
         return blocks.Downsample(width) if way == "down" else blocks.Upsample(width)
 
-    def embed(self, t: Tensor, y: Tensor | None) -> Tensor:
-        """The SiLU of the time and label embedding. A label of -1, or none, adds nothing."""
+    def embed(
+        self,
+        t: Tensor,
+        y: Tensor | None,
+        vector: Tensor | None = None,
+        has_vector: Tensor | None = None,
+    ) -> Tensor:
+        """The SiLU of the summed embeddings. A label of -1, or none, adds nothing."""
         embedding = self.time_embed(time_features(t, self.arch.num_channels))
         if self.label_emb is not None and y is not None:
             embedding = embedding + self.label_emb(y.clamp(min=0)) * (y >= 0)[:, None]
+        if self.vector_emb is not None:
+            embedding = embedding + self.vector_emb(vector, has_vector)
         return F.silu(embedding)
 
     def encode(self, x: Tensor, embedding: Tensor) -> list[Tensor]:
@@ -99,9 +108,16 @@ class UNet(Encoder):
             {0: GroupNorm(width, arch.norm_groups), 2: zeroed(Conv(width, outputs))}
         )
 
-    def forward(self, x: Tensor, t: Tensor, y: Tensor | None = None) -> Tensor:
-        """x: [B, C, H, W]; t: [B]; y: [B] labels."""
-        embedding = self.embed(t, y)
+    def forward(
+        self,
+        x: Tensor,
+        t: Tensor,
+        y: Tensor | None = None,
+        vector: Tensor | None = None,
+        has_vector: Tensor | None = None,
+    ) -> Tensor:
+        """x: [B, C, H, W]; t: [B]. The rest are the parts of a `Condition`."""
+        embedding = self.embed(t, y, vector, has_vector)
         stack = self.encode(x, embedding)
         h = stack.pop()
         for block in self.output_blocks:

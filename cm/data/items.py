@@ -1,0 +1,96 @@
+"""One item of a researcher's own data set, or one argument, in whatever type it came."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from PIL import Image
+
+from cm.data import decode
+from cm.errors import UserError
+from cm.flags import Size
+
+KEYS = ("image", "label", "vector", "condition")
+Floats = NDArray[np.float32]
+
+
+def parts(item: Any, where: str) -> Mapping[str, Any]:
+    """An image, (image, label) or a dict, as a dict."""
+    if isinstance(item, Mapping):
+        if "image" not in item:
+            keys = ", ".join(map(repr, item))
+            raise UserError(f'{where} has the keys {keys}. Put its picture under "image".')
+        return item
+    if not isinstance(item, tuple | list):
+        return {"image": item}
+    if len(item) not in (1, 2):
+        raise UserError(
+            f"{where} has {len(item)} parts, and only an image and a label would be read. Return "
+            'a dict with "image" and any of "label", "vector" and "condition".'
+        )
+    return dict(zip(KEYS, item, strict=False))
+
+
+def array(value: Any, where: str) -> NDArray[Any]:
+    """Any numbers. Floats become float32."""
+    if isinstance(value, torch.Tensor):
+        value = (value.float() if value.is_floating_point() else value).detach().cpu()
+    try:
+        found = np.asarray(value)
+    except ValueError:  # rows of unequal length
+        found = np.asarray(None)
+    if found.dtype.kind not in "biuf":
+        raise UserError(f"{where} is a {type(value).__name__}. Give numbers, or leave it out.")
+    if not np.isfinite(found).all():
+        raise UserError(f"{where} holds NaN or infinity. Give finite numbers.")
+    return found.astype(np.float32, copy=False) if found.dtype.kind == "f" else found
+
+
+def label(value: Any, where: str) -> int:
+    found = array(value, where)
+    if found.size != 1 or found.item() % 1:
+        raise UserError(
+            f"{where} is {np.array2string(found, threshold=6)}, not one whole number. Give values "
+            'that are not classes as a dict\'s "vector".'
+        )
+    return int(found.item())
+
+
+def picture(value: Any, where: str, size: Size | None = None, channels: int = 0) -> Floats:
+    """[C, H, W] in [-1, 1]. A PIL image is fitted to `size` and `channels`, as a file would be."""
+    if isinstance(value, Image.Image):
+        pixels = decode.clean(value, where)
+        pixels = decode.fit(pixels, size) if size else pixels
+        return decode.signed(decode.with_channels(pixels, channels or pixels.shape[2], where))
+    x = array(value, where)
+    x = x[None] if x.ndim == 2 else x
+    channels_last = x.ndim == 3 and x.shape[2] in (1, 3) and x.shape[0] > 4
+    if x.ndim == 3 and x.dtype == np.uint8:
+        return decode.signed(x if channels_last else np.moveaxis(x, 0, -1))
+    if x.ndim != 3 or x.dtype != np.float32 or (channels_last and x.shape[2] == 3):
+        raise UserError(
+            f"{where} is {x.dtype} of shape {list(x.shape)}. Give a PIL image, uint8 pixels, or "
+            "floats in [-1, 1] of shape [C, H, W]."
+        )
+    return x
+
+
+def pictures(values: Any, name: str, size: Size | None = None, channels: int = 0) -> torch.Tensor:
+    """[B, C, H, W], from a batch, a list of pictures or a single one."""
+    single = isinstance(values, Image.Image) or _is_one_picture(values)
+    rows = [picture(value, name, size, channels) for value in ([values] if single else values)]
+    if len({row.shape for row in rows}) != 1:
+        raise UserError(f"{name} must hold at least one picture, and all of one shape.")
+    return torch.from_numpy(np.stack(rows))
+
+
+def _is_one_picture(values: Any) -> bool:
+    shape: tuple[int, ...] = getattr(values, "shape", ())
+    return len(shape) == 2 or (len(shape) == 3 and (shape[0] in (1, 3) or shape[2] in (1, 3)))
+
+
+def is_far_outside(x: Floats) -> bool:
+    """Of [-1, 1]. Noise or ringing may overshoot a little; latents and z-scores do by far."""
+    return bool(np.abs(x).max() > 4 or (np.abs(x) > 1.5).mean() > 0.02)
