@@ -257,3 +257,18 @@ class GaussianNet(torch.nn.Module):
 def gaussian_model(std=0.3, **fields):
     spec = Spec(**{"image_size": Size(4, 4), "channels": 1, "network": "custom"} | fields)
     return Model(spec, lambda spec: GaussianNet(spec, std)).requires_grad_(False)
+
+
+def tiny_vae(path, seed=0, **config):
+    """A random AutoencoderKL that halves the size. Its latents reach far beyond 1."""
+    diffusers = pytest.importorskip("diffusers")
+    torch.manual_seed(seed)
+    blocks = {
+        "down_block_types": ["DownEncoderBlock2D"] * 2,
+        "up_block_types": ["UpDecoderBlock2D"] * 2,
+    }
+    shape = {"block_out_channels": (4, 4), "norm_num_groups": 2, "scaling_factor": 6.0}
+    vae = diffusers.AutoencoderKL(**blocks | shape | config).eval().requires_grad_(False)
+    vae.quant_conv.bias[vae.config.latent_channels :] = -8  # a narrow posterior, as real ones have
+    vae.save_pretrained(path)
+    return vae

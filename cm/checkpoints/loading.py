@@ -43,6 +43,7 @@ def for_inference(found: Weights, runtime: Runtime, network: NetworkFactory | No
     device = dist_util.dev()
     network_runtime.tune_process(runtime, device)
     model = found.model(device, network).eval().requires_grad_(False)
+    model.codec.prepare(device)
     model.configure(runtime, device)
     model.store_in_compute_type()
     if runtime.compile:  # a classifier's backward pass would meet memory that a graph has reused

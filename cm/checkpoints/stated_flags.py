@@ -12,8 +12,8 @@ from cm.methods.table import METHODS
 from cm.networks.table import driver_of, foreign_flags
 
 Stated = Mapping[str, Any]
-FREE = ("dropout", "label_dropout", "sigma_min", "sigma_max", "sigma_mid")
-"""Fields that the weights do not fix."""
+FREE = ("dropout", "label_dropout", "sigma_min", "sigma_max", "sigma_mid", "vae")
+"""Fields that the weights do not fix. A VAE may move: it is known by its digest."""
 
 _DERIVED = ("training_mode", "class_cond", "small_size", "classifier_pool")
 
@@ -54,6 +54,8 @@ def _contradiction(spec: Spec, name: str, stated: Stated) -> Any:
             "classifier_pool": spec.pool,
         }
         return None if derived[name] == stated[name] else derived[name]
+    if name == "vae" and bool(spec.vae) != bool(stated[name]):
+        return spec.vae
     if name in FREE and not (name == "sigma_min" and spec.boundary):
         return None
     if name in foreign_flags(spec.network):  # it draws a notice

@@ -73,6 +73,7 @@ def _obstacle(spec: Spec) -> str:
     usual = DEFAULT_CHANNEL_MULT.get(256 if spec.low_res and size == 512 else size)
     checks = {
         "they have no flow models": spec.flow,
+        "they have no latent models": spec.vae,
         "they take no vector": spec.vector_size,
         "their only condition images are those of upsamplers": spec.cond_channels
         and not (spec.low_res or spec.mask_values),

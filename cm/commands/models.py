@@ -66,10 +66,10 @@ def _classifier(plan: SamplePlan, spec: Spec) -> Weights:
         if have_names
         else 0 < spec.num_classes < len(found.spec.labels)
     )
-    if found.spec.shape != spec.shape or classes_differ:
+    if found.spec.space != spec.space or classes_differ:
         raise UserError(
-            f"The classifier takes {found.spec.shape} images of {len(found.spec.labels)} classes, "
-            f"the model makes {spec.shape} of {len(spec.labels)}. Give one for the same data."
+            f"The classifier takes {found.spec.space} of {len(found.spec.labels)} classes, "
+            f"the model makes {spec.space} of {len(spec.labels)}. Give one for the same data."
         )
     return found
 

@@ -27,6 +27,8 @@ def run(settings: Settings) -> None:
     spec, device = found.spec, dist_util.dev()
     if not spec.discrete or spec.kind != "diffusion" or spec.cond_channels:
         raise UserError("Bits per dimension need an image model trained with --training_mode ddpm.")
+    if spec.vae or spec.vector_size:
+        raise UserError("Bits per dimension need a model of pixels, without vectors. Give another.")
     source = open_source(options.data_dir, "--data_dir")
     count = min(options.num_samples, len(source))
     if count < options.num_samples:

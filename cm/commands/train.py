@@ -113,7 +113,9 @@ def own_items(items: Any, has_own_code: bool, request: DataRequest) -> TrainingD
 
 def _size(request: DataRequest, seen: Size, uniform: bool) -> Size:
     on_gpu = dist_util.dev().type == "cuda"
-    return sizing.image_size(request.settings, request.network, seen, uniform, on_gpu)
+    return sizing.image_size(
+        request.settings, request.network, request.latent_factor, seen, uniform, on_gpu
+    )
 
 
 def _images(request: DataRequest, path: str, flag: str) -> Images:

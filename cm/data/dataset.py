@@ -109,6 +109,14 @@ class Dataset(ABC):
     def example(self, index: int, draws: Draws) -> Example:
         """`draws` are DRAWS numbers in (0, 1), for augmentation. Threads call this at once."""
 
+    def conditions(self, index: int, draws: Draws) -> Example:
+        """The same, for a caller that does not look at `x`."""
+        return self.example(index, draws)
+
+    def cache_key(self) -> str:
+        """One that changes whenever the pictures do; empty if only reading them can tell."""
+        return ""
+
     def indices(self, seed: int, positions: range) -> list[int]:
         return shuffled(seed, len(self), positions)
 
@@ -126,8 +134,12 @@ def _order(seed: int, count: int, epoch: int) -> NDArray[np.int64]:
     return np.argsort(rng.keys(seed, f"epoch {epoch}", np.arange(count)))
 
 
+def is_mirrored(draws: Draws) -> bool:
+    return bool(draws[3] < 0.5)
+
+
 def mirrored(array: NDArray[np.float32], draws: Draws) -> NDArray[np.float32]:
-    return array[..., ::-1] if draws[3] < 0.5 else array
+    return array[..., ::-1] if is_mirrored(draws) else array
 
 
 class Cache:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch.nn import functional as F
 
 from cm import dist_util, log
-from cm.data import classes, decode
+from cm.data import caches, classes, decode
 from cm.data.classes import Classes
 from cm.data.dataset import Cache, Dataset, Draws, Example, mirrored
 from cm.data.decode import Pixels, Unreadable
@@ -122,6 +122,14 @@ class Images(Dataset):
         x = mirrored(x, draws) if self.data.random_flip else x
         small = None if self.low_res is None else shrink(x, self.low_res)
         return Example(x, int(self.labels[index]), small)
+
+    def conditions(self, index: int, draws: Draws) -> Example:
+        if self.low_res:
+            return self.example(index, draws)
+        return Example(np.empty(0, np.float32), int(self.labels[index]))
+
+    def cache_key(self) -> str:
+        return caches.key(self.source, (self.size, self.channels))
 
     def _fitted(self, index: int, draws: Draws | None) -> Pixels:
         pixels = decode.fit(self.source.read(index, self.size), self.size, draws)

@@ -1,5 +1,6 @@
 """Between pictures and the tensors that a model denoises."""
 
+import torch
 from torch import Tensor
 
 
@@ -10,6 +11,9 @@ class Codec:
     """
 
     bounds: tuple[float, float] | None = (-1.0, 1.0)
+
+    def prepare(self, device: torch.device) -> None:
+        """Load now whatever it needs, so that a fault shows before any work is done."""
 
     def encode(self, pictures: Tensor) -> Tensor:
         """[B, C, H, W] in [-1, 1] to the model's tensors."""

@@ -14,6 +14,7 @@ from cm.diffusion.condition import Condition
 from cm.diffusion.guidance import Guided
 from cm.diffusion.model import Model, Prediction
 from cm.diffusion.options import TASKS, Edit, Spec
+from cm.diffusion.preconditioners import per_image
 from cm.diffusion.samplers import Denoiser, Plan, solve
 from cm.errors import UserError
 from cm.rng import Rng
@@ -80,15 +81,22 @@ def edit(
         noisy = codec.encode(images) + plan.sigmas[0] * draw(0)
         return codec.pictures(solve(denoiser, plan, draw, noisy))
     project = grey_part if task == "colorize" else coarse_part(options.factor)
+    held = constrained(denoiser, project, images, codec)
     if task == "inpaint":
         if repaint is None:
             raise UserError("Inpainting needs --mask: a picture that is white where to repaint.")
-        project = (~repaint).mul
+        # Latents have places too, so the rest is held without decoding at every step.
+        hole = F.max_pool2d(repaint.expand_as(images).float(), spec.latent_factor) > 0
+        kept = ~hole.any(1, keepdim=True) if spec.vae else ~hole
+        project, held = (
+            (~repaint).mul,
+            constrained(denoiser, kept.mul, codec.encode(images), Codec()),
+        )
     # Wholly fresh noise at each level lets a hole catch up with its surroundings, but it makes a
     # diffusion model drift to the average, and so would wash out added detail and colour.
     sampler = "multistep" if task == "inpaint" else "ancestral"
     plan = _plan(spec, math.inf, options.steps or _STEPS, sampler)
-    result = codec.decode(solve(constrained(denoiser, project, images, codec), plan, draw))
+    result = codec.decode(solve(held, plan, draw))
     return _agreeing(result, project, images)  # once more, because decoding is not exact
 
 
@@ -130,7 +138,13 @@ def _denoise(model: Model, images: Tensor, options: Edit, cond: Condition, rng: 
     sigma = _noise_level(images) if options.strength is None else options.strength
     level = images.new_zeros(len(images)) + sigma
     level = level.clamp(min=schedules.sigma_range(model.spec)[0])
-    return model.codec.pictures(model.denoise(images, level, cond).x0)
+    x = model.codec.encode(images)
+    if model.spec.vae:
+        # Encoded noise is not white, so it is drowned in white noise of the same strength.
+        noisier = images + per_image(level) * rng.normal("probe", images.shape[1:])
+        level = (model.codec.encode(noisier) - x).square().mean((1, 2, 3)).sqrt()
+        x = x + per_image(level) * rng.normal("noise", x.shape[1:])
+    return model.codec.pictures(model.denoise(x, level, cond).x0)
 
 
 def _invert(model: Model, images: Tensor, options: Edit, cond: Condition) -> Tensor:

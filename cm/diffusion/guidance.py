@@ -28,10 +28,10 @@ def check(spec: Spec, guidance: Guidance, guide: Spec | None) -> None:
             "Distil it from a guided teacher instead: train with --guidance_scale."
         )
     elif guide is not None:
-        if (guide.shape, guide.labels) != (spec.shape, spec.labels):
+        if (guide.space, guide.labels) != (spec.space, spec.labels):
             raise UserError(
-                f"The guide makes {guide.shape} images of {len(guide.labels)} classes, the model "
-                f"{spec.shape} of {len(spec.labels)}. Give a guide trained on the same data."
+                f"The guide makes {guide.space} of {len(guide.labels)} classes, the model "
+                f"{spec.space} of {len(spec.labels)}. Give a guide trained on the same data."
             )
     elif not ((spec.num_classes or spec.vector_size) and spec.label_dropout):
         raise UserError(

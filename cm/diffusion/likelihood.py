@@ -24,6 +24,7 @@ class Chain(nn.Module):
 
     def __init__(self, spec: Spec, respacing: str) -> None:
         super().__init__()
+        self._bounded = not spec.vae
         kept = schedules.kept_timesteps(spec.diffusion_steps, respacing)
         self.levels = sigma = schedules.discrete_sigmas(spec)[kept]
         before = np.append(0, sigma[:-1])
@@ -45,8 +46,9 @@ class Chain(nn.Module):
         excess = posterior - log_variance
         kl = (excess.expm1() - excess + miss**2) / 2
         half_bin = (-log_variance / 2).exp() / 255
-        upper = torch.where(x0 > 0.999, 1.0, _normal_cdf(miss + half_bin))
-        lower = torch.where(x0 < -0.999, 0.0, _normal_cdf(miss - half_bin))
+        upper, lower = _normal_cdf(miss + half_bin), _normal_cdf(miss - half_bin)
+        if self._bounded:  # the outermost bins reach to infinity
+            upper, lower = torch.where(x0 > 0.999, 1.0, upper), torch.where(x0 < -0.999, 0.0, lower)
         decoder = -(upper - lower).clamp(min=1e-12).log()
         return torch.where(t == 0, decoder.mean(_PIXELS), kl.mean(_PIXELS)) / math.log(2)
 

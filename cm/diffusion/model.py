@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from cm.diffusion.codecs import Codec
 from cm.diffusion.condition import Condition
 from cm.diffusion.options import Spec
 from cm.diffusion.preconditioners import per_image, preconditioner_of
+from cm.diffusion.vae import codec_of
 from cm.errors import UserError
 from cm.networks import runtime as network_runtime
 from cm.networks.options import Runtime
@@ -35,7 +35,7 @@ class Model(nn.Module):
     def __init__(self, spec: Spec, network: NetworkFactory | None = None) -> None:
         super().__init__()
         self.spec = spec
-        self.codec = Codec()
+        self.codec = codec_of(spec)
         self._driver = driver_of(spec.network)
         self.net = self._driver.build(spec, network)
         self._keywords = _keywords_of(self.net)
@@ -115,9 +115,11 @@ class Model(nn.Module):
     def _fitted(self, image: Tensor | None, x: Tensor) -> Tensor:
         if image is None:
             raise UserError("This model needs a condition image, and was given none.")
-        if image.shape[2:] != x.shape[2:]:
-            image = F.interpolate(image, x.shape[2:], mode="bilinear")
-        return image
+        factor = self.spec.latent_factor
+        size = tuple(factor * side for side in x.shape[2:])
+        if image.shape[2:] != size:
+            image = F.interpolate(image, size, mode="bilinear")
+        return F.pixel_unshuffle(image, factor) if factor > 1 else image
 
     def configure(self, runtime: Runtime, device: torch.device) -> None:
         """Apply the flags for precision, attention and recomputation, for running on `device`."""

@@ -58,15 +58,21 @@ class Spec(Architecture):
     mask_mode: str = ""  # L, P, RGB or binary
     mask_palette: tuple[int, ...] = ()
     flow: bool = added(False)
-
-    @property
-    def shape(self) -> tuple[int, int, int]:
-        """Of one sample."""
-        return (self.channels, *self.image_size)
+    vae: str = flag(
+        "", "work on the latents of this diffusers AutoencoderKL: a folder or Hub name", since=2
+    )
+    vae_digest: str = added("")  # of its encoder, which decides what the latents mean
 
     @property
     def picture_shape(self) -> tuple[int, int, int]:
         return (self.channels, *self.image_size)
+
+    @property
+    def space(self) -> str:
+        """What its tensors are, in words. Models can work together only if this is the same."""
+        if not self.vae:
+            return f"{self.shape} images"
+        return f"{self.shape} latents (encoder {self.vae_digest})"
 
     @property
     def form(self) -> str:
@@ -137,7 +143,9 @@ class Solver:
         "", "discrete-time models: keep 250, ddim25 or 10,15,20 of the timesteps"
     )
     use_ddim: bool = flag(False, "the same as --sampler ddim")
-    clip_denoised: bool = flag(True, "clip each estimate of the image to [-1, 1]")
+    clip_denoised: bool = flag(
+        True, "clip each estimate of the image to [-1, 1]; latents never are"
+    )
     s_churn: float = flag(0.0, "noise added back over the whole run", low=0, only=_CHURNING)
     s_tmin: float = flag(0.0, "lowest sigma with churn", low=0, only=_CHURNING)
     s_tmax: float = flag(math.inf, "highest sigma with churn", low=0, only=_CHURNING)

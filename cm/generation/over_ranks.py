@@ -16,7 +16,7 @@ _REPORT_SECONDS = 10
 
 def default_batch(spec: Spec, device: torch.device) -> int:
     """On a CPU, as many as keep a layer's activations in the cache; on a GPU, enough to fill it."""
-    pixels = spec.image_size.height * spec.image_size.width
+    pixels = spec.grid.height * spec.grid.width
     return max(1, min(256, (2**18 if device.type == "cuda" else 2**14) // pixels))
 
 

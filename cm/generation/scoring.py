@@ -20,7 +20,7 @@ class Scorer:
 
     def __init__(self, reference: ImageSet, options: Features, spec: Spec, batch_size: int) -> None:
         self._extractor, self._batch_size = features.load(options, dist_util.dev()), batch_size
-        self._reference = reference.summarize(self._extractor, spec.shape, batch_size, True)
+        self._reference = reference.summarize(self._extractor, spec.picture_shape, batch_size, True)
 
     def __call__(
         self, guided: Guided, plan: Plan, seed: int, count: int, cond: Callable[[range], Condition]

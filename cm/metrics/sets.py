@@ -1,6 +1,5 @@
 """A set of images, or its statistics, named by a path."""
 
-import hashlib
 import os
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -12,11 +11,11 @@ import torch
 from numpy.typing import NDArray
 
 from cm import dist_util, log, storage
-from cm.data import decode
+from cm.data import caches, decode
 from cm.data.arrays import Arrays
 from cm.data.loader import share
 from cm.data.mirror import Mirror
-from cm.data.sources import Files, Source, Stack, Zip, open_source
+from cm.data.sources import Source, Stack, open_source
 from cm.errors import UserError
 from cm.flags import Size
 from cm.metrics import summary
@@ -110,13 +109,5 @@ def _batches(source: Source, shape: tuple[int, int, int], size: int) -> Iterator
 
 
 def _cache_path(source: Source, extractor: Extractor, shape: tuple[int, int, int]) -> str:
-    """Keyed by every file's size and time, so that an edited set is never served stale."""
-    if storage.is_remote(source.path):
-        return ""
-    loose = isinstance(source, Files) and not isinstance(source, Zip)
-    digest = hashlib.sha256(repr((extractor.identity, shape, source.fingerprint())).encode())
-    for path in map(source.where, range(len(source))) if loose else [source.path]:
-        stat = os.stat(path)
-        digest.update(repr((path, stat.st_size, stat.st_mtime_ns)).encode())
-    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return os.path.join(home, "cm", "statistics", f"{digest.hexdigest()[:32]}.npz")
+    key = caches.key(source, (extractor.identity, shape))
+    return key and os.path.join(caches.folder("statistics"), f"{key}.npz")

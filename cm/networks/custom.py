@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from torch import nn
@@ -22,7 +23,10 @@ class CustomDriver(Driver):
                 "This model has a network of its author's own. Load it from Python, "
                 "with cm.load(path, network=TheSameClass)."
             )
-        return factory(spec)
+        # To the network, latents are just small pictures of other channels.
+        channels, joined = spec.shape[0], spec.input_channels - spec.shape[0]
+        sizes = replace(spec, image_size=spec.grid, channels=channels, cond_channels=joined)
+        return factory(replace(sizes, latent_channels=0, latent_factor=1))
 
     def idle(self, spec: Spec) -> dict[str, str]:
         unless = "on your own network, unless that reads it from its spec"

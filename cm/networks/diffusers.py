@@ -42,12 +42,12 @@ class DiffusersDriver(Driver):
         if new.label_dropout:
             raise UserError("A diffusers network has no empty label. Drop --label_dropout.")
         config = json.loads(old.network_config)
-        check_size(new.image_size, 2 ** (len(config["block_out_channels"]) - 1))
-        height, width = new.image_size
+        check_size(new, 2 ** (len(config["block_out_channels"]) - 1))
+        height, width = new.grid
         config |= {
             "sample_size": height if height == width else (height, width),
-            "in_channels": new.channels + new.cond_channels,
-            "out_channels": new.channels * (1 + new.learn_sigma),
+            "in_channels": new.input_channels,
+            "out_channels": new.output_channels,
             "num_class_embeds": new.num_classes or None,
             "dropout": new.dropout,
         }

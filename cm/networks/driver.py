@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -11,7 +12,6 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
-from cm.flags import Size
 from cm.networks.attention import Attention, choose_kernel
 from cm.networks.options import Runtime
 
@@ -20,6 +20,15 @@ if TYPE_CHECKING:
 
 Values = Mapping[str, Any]
 """Flags by name, without those that are still at their field's default."""
+
+
+@dataclass(frozen=True)
+class Workload:
+    """`count` tensors of this shape to learn from."""
+
+    shape: tuple[int, int, int]
+    count: int
+    on_gpu: bool
 
 
 class Driver:
@@ -40,8 +49,8 @@ class Driver:
         """What the input's sides must be multiples of, if the flags decide that already."""
         return None
 
-    def sized(self, values: Values, size: Size, on_gpu: bool) -> dict[str, Any]:
-        """Flags that suit an input of this size."""
+    def sized(self, values: Values, workload: Workload) -> dict[str, Any]:
+        """Flags that suit the data and the device."""
         return {}
 
     def width(self, values: Values) -> float:

@@ -46,6 +46,27 @@ class Architecture:
     qkv_rank: int = 4  # consistency_models stores pointwise weights as 4-D, guided-diffusion as 3-D
     pool: str = ""  # a classifier's head; empty for a U-Net
     vector_size: int = added(0)
+    latent_channels: int = added(0)  # 0 for a model of pixels
+    latent_factor: int = added(1)  # pixels along one side of a latent
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        """Of the tensor that the model denoises: a picture, or its latents."""
+        return (self.latent_channels or self.channels, *self.grid)
+
+    @property
+    def grid(self) -> Size:
+        """That tensor's height and width."""
+        return Size(*(side // self.latent_factor for side in self.image_size))
+
+    @property
+    def input_channels(self) -> int:
+        """A condition image is folded down to the grid, and joined to the tensor."""
+        return self.shape[0] + self.cond_channels * self.latent_factor**2
+
+    @property
+    def output_channels(self) -> int:
+        return 2 * self.shape[0] if self.learn_sigma else self.shape[0]
 
     @property
     def widths(self) -> list[int]:
@@ -53,9 +74,9 @@ class Architecture:
 
     @property
     def _multipliers(self) -> tuple[float, ...]:
-        if not self.channel_mult and self.cond_channels and self.image_size == (512, 512):
+        if not self.channel_mult and self.cond_channels and self.grid == (512, 512):
             return DEFAULT_CHANNEL_MULT[256]  # as OpenAI's upsampler has it
-        return self.channel_mult or default_channel_mult(self.image_size, self.patch_size)
+        return self.channel_mult or default_channel_mult(self.grid, self.patch_size)
 
     @property
     def part_major(self) -> bool:
@@ -64,7 +85,7 @@ class Architecture:
 
     def attends(self, level: int) -> bool:
         scale = self.patch_size * 2**level
-        return any(self.image_size.height // r == scale for r in self.attention_resolutions)
+        return any(self.grid.height // r == scale for r in self.attention_resolutions)
 
     def heads(self, width: int, upsampling: bool = False) -> int:
         if self.num_head_channels > 0:
@@ -87,7 +108,7 @@ class Architecture:
     def explicit(self) -> Self:
         """The same network, with the multipliers spelt out and only attention that takes effect."""
         multipliers = self._multipliers
-        height = self.image_size.height // self.patch_size
+        height = self.grid.height // self.patch_size
         return replace(
             self,
             channel_mult=tuple(int(m) if m == int(m) else m for m in multipliers),
@@ -100,17 +121,21 @@ class Architecture:
         """Refuse a size that the levels don't divide."""
         if min(self.widths) < 1:
             raise UserError("--channel_mult leaves a level without channels. Raise it.")
-        check_size(self.image_size, self.patch_size * 2 ** (len(self.widths) - 1))
+        check_size(
+            self, self.patch_size * 2 ** (len(self.widths) - 1), "fewer levels in --channel_mult"
+        )
 
 
-def check_size(size: Size, unit: int) -> None:
+def check_size(arch: Architecture, unit: int, otherwise: str = "") -> None:
+    """Refuse a grid that is no multiple of `unit`. `otherwise` is a second mend."""
+    size, unit = arch.image_size, unit * arch.latent_factor
     if size.height % unit or size.width % unit:
         below = Size(*(max(unit, side // unit * unit) for side in size))
         above = Size(*(-(-side // unit) * unit for side in size))
         nearest = " or ".join(dict.fromkeys((str(below), str(above))))
         raise UserError(
-            f"--image_size {size} does not suit this network, whose levels need multiples of "
-            f"{unit}. Use {nearest}, or fewer levels in --channel_mult."
+            f"--image_size {size} does not suit this network, which needs multiples of "
+            f"{unit}. Use {nearest}{f', or {otherwise}' if otherwise else ''}."
         )
 
 

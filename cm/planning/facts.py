@@ -51,6 +51,11 @@ class DataFacts:
     usage: Usage = field(default_factory=Usage)
 
     @property
+    def shape(self) -> tuple[int, int, int]:
+        """Of the tensors that the model will denoise."""
+        return Spec(**self.traits).shape
+
+    @property
     def can_be_guided(self) -> bool:
         return bool(self.traits["num_classes"] or self.traits.get("vector_size"))
 

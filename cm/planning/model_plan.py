@@ -11,8 +11,9 @@ from cm.errors import UserError
 from cm.flags import spell
 from cm.methods import table as methods
 from cm.methods.base import Recipe
-from cm.methods.options import Pretraining, Teacher
+from cm.methods.options import Loss, Pretraining, Teacher
 from cm.methods.table import METHODS
+from cm.networks.options import check_size
 from cm.networks.table import driver_of
 from cm.planning.facts import DataFacts, Facts, TrainCommand
 from cm.planning.precedence import network_of
@@ -40,6 +41,9 @@ def spec_of(settings: Settings, command: TrainCommand, facts: Facts, data: DataF
         if facts.resumed or not settings["init_from"]:
             _check_same_data(base, facts, data)
         spec = driver_of(network).refitted(base, spec)
+    if spec.vae and spec.mask_values:
+        raise UserError("A VAE encodes pictures, not masks. Drop --vae.")
+    check_size(spec, 1)
     preconditioner_of(spec).levels(1)  # refuses what it cannot do
     return spec
 
@@ -51,7 +55,8 @@ def _check_same_data(base: Spec, facts: Facts, data: DataFacts) -> None:
         )
     for name, now in data.traits.items():
         before = getattr(base, name)
-        if before != now and (before or name != "class_names"):
+        may_differ = name == "vae" or (name == "class_names" and not before)
+        if before != now and not may_differ:
             mend = (
                 ANOTHER_RUN
                 if facts.resumed
@@ -75,6 +80,8 @@ def check_method(settings: Settings, recipe: Recipe, spec: Spec, facts: Facts) -
         raise UserError(
             "--pretrain_steps trains a teacher, and --teacher_model_path gives one. Drop one."
         )
+    if spec.vae and Loss in method.groups and settings["loss_norm"] == "lpips":
+        raise UserError("LPIPS compares pictures, not latents. Use --loss_norm pseudo-huber or l2.")
     if not method.can_train(spec):
         mend = methods.continuing(replace(spec, kind="diffusion"))
         raise UserError(
@@ -106,9 +113,9 @@ def _check_teacher(settings: Settings, recipe: Recipe, spec: Spec, facts: Facts)
             f"The teacher is a {teacher.kind} model. Give a diffusion model as "
             "--teacher_model_path."
         )
-    its, ours = ((s.shape, s.num_classes, s.cond_channels, s.vector_size) for s in (teacher, spec))
+    its, ours = ((s.space, s.num_classes, s.cond_channels, s.vector_size) for s in (teacher, spec))
     if its != ours:
         raise UserError(
-            f"The teacher makes {teacher.shape} images of {teacher.num_classes} classes, the "
-            f"student {spec.shape} of {spec.num_classes}. Give a teacher trained on the same data."
+            f"The teacher makes {teacher.space} of {teacher.num_classes} classes, the "
+            f"student {spec.space} of {spec.num_classes}. Give a teacher trained on the same data."
         )

@@ -12,6 +12,7 @@ from cm.methods import table as methods
 from cm.methods.options import Pretraining
 from cm.methods.table import METHODS
 from cm.networks import table as networks
+from cm.networks.driver import Workload
 from cm.planning import presets, resuming, sizing
 from cm.planning.facts import DataFacts, Facts, TrainCommand
 from cm.planning.settings import Settings
@@ -61,6 +62,8 @@ def settle(typed: Settings, command: TrainCommand, facts: Facts) -> Settings:
     if facts.data is None:
         return settings
     settings = settings.then(DATA, facts.data.defaults)
+    if settings["vae"]:
+        settings = settings.then(DATA, _for_latents(settings))
     settings = _sized(settings, command, facts, facts.data)
     return settings if command.recipe else _of_method(settings, facts, facts.data, lineage)
 
@@ -127,13 +130,26 @@ def _inherited(settings: Settings, facts: Facts, lineage: Lineage) -> dict[str, 
     return values
 
 
+def _for_latents(settings: Settings) -> dict[str, Any]:
+    """The default noise levels suit pictures. A VAE scales its latents to twice their deviation."""
+    method = METHODS[settings["training_mode"]]
+
+    def usual(name: str) -> Any:
+        return method.defaults.get(name, settings.known[name].default)
+
+    doubled = {name: 2 * usual(name) for name in ("sigma_data", "sigma_mid")}
+    shifted = {name: usual(name) + math.log(2) for name in ("sigma_log_mean", "tune_log_mean")}
+    return doubled | {name: round(value, 1) for name, value in shifted.items()}
+
+
 def _sized(settings: Settings, command: TrainCommand, facts: Facts, data: DataFacts) -> Settings:
     """Each guess may depend on those before it."""
     network = networks.driver_of(network_of(settings, command, facts))
     size, pretrained = data.traits["image_size"], facts.base is not None
     settings = settings.then(SIZING, {"image_size": size})
     if not pretrained:
-        settings = settings.then(SIZING, network.sized(settings.values(), size, facts.on_gpu))
+        workload = Workload(data.shape, data.count, facts.on_gpu)
+        settings = settings.then(SIZING, network.sized(settings.values(), workload))
     settings = settings.then(SIZING, sizing.run_length(settings, data.count, facts.on_gpu))
     settings = settings.then(SIZING, sizing.optimization(settings, network, pretrained))
     return settings.then(SIZING, {"microbatch": "auto"} if math.prod(size) > 32 * 32 else {})

@@ -12,7 +12,7 @@ from cm.planning.usage import Usage
 
 PATHS = (
     "data_dir", "teacher_model_path", "guide_model_path", "init_from", "val_data_dir",
-    "reg_data_root",
+    "reg_data_root", "vae",
 )  # fmt: skip
 """A run's files may move between resumes."""
 ANOTHER_RUN = "Use another --out_dir; --init_from starts a new run from its weights."

@@ -70,6 +70,7 @@ def solver(settings: Settings, spec: Spec) -> tuple[Plan, Usage]:
         .without(["s_tmin", "s_tmax", "s_noise"], "without --s_churn", when=not options.s_churn)
         .only_for(Solver, plan.sampler, with_it)
         .without(["steps"], with_it, when=plan.sampler == "onestep" and options.steps != 1)
+        .without(["clip_denoised"], "on latents, which are never clipped", when=spec.vae)
         .without(["timestep_respacing"], with_it, when=not on_timesteps)
         .without(["sigma_min", "sigma_max"], "on the model's own timesteps", when=on_timesteps)
         .without(["sigma_min"], with_it, when=plan.sampler == "onestep" and not spec.boundary)
@@ -120,6 +121,6 @@ def edit(settings: Settings, spec: Spec) -> tuple[Edit, Usage]:
         .without(["sigma_mid"], "on editing")
         .without(["mask"], with_it, when=task != "inpaint")
         .without(["steps", "sigma_max"], with_it, when=task == "denoise")
-        .without(["seed"], with_it, when=task in ("denoise", "invert"))
+        .without(["seed"], with_it, when=task == "invert" or (task == "denoise" and not spec.vae))
     )
     return options, used

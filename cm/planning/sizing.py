@@ -8,13 +8,14 @@ from cm.planning.settings import Settings
 
 
 def image_size(
-    settings: Settings, network: Driver, seen: Size, uniform: bool, on_gpu: bool
+    settings: Settings, network: Driver, latent_factor: int, seen: Size, uniform: bool, on_gpu: bool
 ) -> Size:
     """The pictures' own size if they share a modest one that the network divides; else a square."""
     if "image_size" in settings:
         return Size(*settings["image_size"])
-    unit = network.size_unit(settings.values()) or (4 if min(seen) >= 8 else 1)
-    limit = 64 if on_gpu else 32
+    unit = network.size_unit(settings.values()) or (4 if min(seen) >= 8 * latent_factor else 1)
+    unit *= latent_factor
+    limit = (32 if on_gpu else 16) * max(2, latent_factor)
     if uniform and seen.height * seen.width <= limit**2 and not any(side % unit for side in seen):
         return seen
     side = max(unit, min(*seen, limit) // unit * unit)

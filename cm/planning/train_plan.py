@@ -118,6 +118,8 @@ def _options(settings: Settings) -> tuple[Run, Optimization, Reporting, Runtime]
     for name in flags_of(Reporting):
         if name.endswith("_interval") and settings[name] == 0:
             raise UserError(f"--{name} takes a number above 0, or -1 for never.")
+    if settings["vae"] and settings["random_crop"]:
+        raise UserError("Latents are encoded once, so --vae needs --random_crop False.")
     if run.dry_run_ranks and not run.dry_run:
         raise UserError(
             "--dry_run_ranks goes with --dry_run. Add that, or start the ranks with mpiexec."

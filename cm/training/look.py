@@ -2,17 +2,20 @@
 
 import math
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
 from cm import dist_util, log, storage
 from cm.checkpoints import loading, stated_flags
-from cm.data.dataset import Dataset
-from cm.data.images import statistics
+from cm.data.latents import Latents
+from cm.diffusion import vae
 from cm.diffusion.options import Spec
 from cm.networks.table import driver_of
 from cm.planning import precedence, resuming
 from cm.planning.facts import DataFacts, Facts, Resumed, TrainCommand
 from cm.planning.precedence import Lineage
 from cm.planning.settings import Settings
+from cm.planning.train_plan import TrainPlan
 from cm.training.materials import DataRequest, OpenData, Start, TrainingData
 from cm.training.resume import Saved
 
@@ -37,12 +40,25 @@ def look(
 
     settings = precedence.settle(typed, command, facts)
     network = driver_of(precedence.network_of(settings, command, facts))
-    data = open_data(DataRequest(settings, lineage.family, network, start.base, bool(saved)))
+    latent = _latent_traits(settings["vae"], facts.base)
+    factor = latent.get("latent_factor", 1)
+    request = DataRequest(settings, lineage.family, network, factor, start.base, bool(saved))
+    data = open_data(request)
     dataset = data.dataset
     log.say(f"data: {dataset.summary}")
-    traits = {"vector_size": 0, **dataset.traits}
+    traits = {"vector_size": 0, **dataset.traits, **latent}
     seen = DataFacts(len(dataset), traits, dataset.fingerprint, data.defaults, data.usage)
     return replace(facts, data=seen, paths=_absolute_paths(settings)), data, start
+
+
+def _latent_traits(name: str, base: Spec | None) -> dict[str, Any]:
+    if not name:
+        return {}
+    # Rank 0 goes first, so that a download is made once.
+    found = dist_util.from_rank0(lambda: vae.traits(name, dist_util.dev()))
+    if base is not None:
+        vae.Vae(replace(base, vae=found["vae"])).prepare(dist_util.dev())
+    return found
 
 
 def _models(settings: Settings, lineage: Lineage, saved: Saved | None) -> Start:
@@ -73,18 +89,25 @@ def _absolute_paths(settings: Settings) -> dict[str, str]:
     }
 
 
-def channel_means(dataset: Dataset, spec: Spec) -> list[float]:
-    """It also says how the data compares with what the noise levels assume."""
-    means, std = statistics(dataset)
-    if spec.form == "continuous" and not spec.mask_values:
-        std = max(std, 1e-3)
-        suited = f"--sigma_data {std:.2g} --sigma_log_mean {math.log(std) - 0.5:.2g}"
-        log.say(
-            f"data: standard deviation {std:.2g} against --sigma_data {spec.sigma_data:g}; its "
-            f"own would be {suited}"
-        )
-        if not 1 / 2.5 < std / spec.sigma_data < 2.5:
-            log.warn(
-                f"the noise levels are far from the data's contrast. Start again with {suited}."
-            )
-    return means
+def encoded(data: TrainingData, plan: TrainPlan) -> TrainingData:
+    """The data as the latents of the plan's model. All ranks must call."""
+    vae.check_channels(plan.spec, dist_util.dev())
+    latents = partial(
+        Latents, data=plan.data, spec=plan.spec, posterior=vae.Vae(plan.spec).posterior
+    )
+    validation = None if data.validation is None else latents(data.validation)
+    return replace(data, dataset=latents(data.dataset), validation=validation)
+
+
+def compare_contrast(std: float, spec: Spec) -> None:
+    """Say how the data's standard deviation compares with what the noise levels assume."""
+    if spec.form != "continuous" or spec.mask_values:
+        return
+    std = max(std, 1e-3)
+    suited = f"--sigma_data {std:.2g} --sigma_log_mean {math.log(std) - 0.5:.2g}"
+    log.say(
+        f"data: standard deviation {std:.2g} against --sigma_data {spec.sigma_data:g}; its "
+        f"own would be {suited}"
+    )
+    if not 1 / 2.5 < std / spec.sigma_data < 2.5:
+        log.warn(f"the noise levels are far from the data's contrast. Start again with {suited}.")

@@ -20,6 +20,7 @@ class DataRequest:
     settings: Settings
     family: str
     network: Driver
+    latent_factor: int
     base: Weights | None
     resumed: bool
 
@@ -45,9 +46,14 @@ OpenData = Callable[[DataRequest], TrainingData]
 
 @dataclass(frozen=True)
 class Materials:
-    """What a run needs until its end. `means` are those of the data's channels."""
+    """What a run needs until its end.
+
+    `data` is as the model sees it, which may be latents. `pictures` are its data set as people see
+    it, and `means` those of their channels.
+    """
 
     data: TrainingData
+    pictures: Dataset
     means: list[float]
     network: NetworkFactory | None
 

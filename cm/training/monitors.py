@@ -41,6 +41,7 @@ class Monitors:
 
     def __init__(self, plan: TrainPlan, materials: Materials) -> None:
         self._plan, self._data, self._means = plan, materials.data, materials.means
+        self._pictures = materials.pictures
         self._batch, self._scorer = default_batch(plan.spec, dist_util.dev()), None
         if plan.reporting.eval_interval > 0 and not plan.spec.pool:
             if plan.spec.cond_channels:
@@ -91,7 +92,7 @@ class Monitors:
 
     def _examples(self, positions: range) -> Batch:
         cpu = torch.device("cpu")
-        with closing(Loader(self._data.dataset, _SEED, cpu, skip_unreadable=True)) as loader:
+        with closing(Loader(self._pictures, _SEED, cpu, skip_unreadable=True)) as loader:
             return loader.get(positions)
 
     def _preview(self, guided: Guided, step: int, run_log: RunLog) -> dict[str, float]:
@@ -99,6 +100,8 @@ class Monitors:
         columns = min(len(spec.labels), 10) if len(spec.labels) > 4 else 8
         pixels = math.prod(spec.image_size)
         columns, rows = (columns, 4 if pixels <= 32 * 32 else 2) if pixels <= 128 * 128 else (4, 1)
+        if spec.vae and dist_util.dev().type == "cpu":  # decoding takes seconds a picture
+            columns, rows = 4, 1
         count = columns * (1 if spec.cond_channels else rows)
         plan = plans.plan(spec, Solver(steps=_PREVIEW_STEPS if spec.kind == "diffusion" else None))
         # The last classes come last, so that a subject, which is added at the end, is among them.

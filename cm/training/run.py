@@ -3,6 +3,7 @@
 from contextlib import ExitStack
 
 from cm import config, dist_util, log, storage
+from cm.data.images import statistics
 from cm.diffusion.model import NetworkFactory
 from cm.generation.outputs import new_folder
 from cm.networks.runtime import precision, tune_process
@@ -84,5 +85,12 @@ def prepare(
         log.notice(text)
     for text in plan.warnings:
         log.warn(text)
-    means = look.channel_means(data.dataset, plan.spec)
-    return plan, Materials(data, means, network), start
+    pictures = data.dataset
+    means, std = statistics(pictures)
+    finished = saved is not None and saved.step >= plan.total
+    if plan.spec.vae and not (plan.run.dry_run or finished):
+        data = look.encoded(data, plan)
+        look.compare_contrast(statistics(data.dataset)[1], plan.spec)
+    elif not plan.spec.vae:
+        look.compare_contrast(std, plan.spec)
+    return plan, Materials(data, pictures, means, network), start

@@ -74,7 +74,7 @@ def test_published_flag_sets_and_recipes_build_their_models(name, monkeypatch):
 
     counts, layout = [], LAYOUTS[name]
     monkeypatch.setattr(memory, "dry_run", count)
-    monkeypatch.setattr("cm.training.look.statistics", lambda _: ([0], 0.5))
+    monkeypatch.setattr("cm.training.run.statistics", lambda _: ([0], 0.5))
     scripts = {
         "cm": "cm_train",
         "gd": "image_train",

@@ -10,6 +10,7 @@ import scipy.stats
 import torch
 from PIL import Image
 
+import cm
 from cm.checkpoints import loading
 from cm.commands.search import minimum
 from cm.data.sources import DEMO
@@ -211,3 +212,11 @@ def test_sampling_uses_what_the_search_found(trained, judge):
     point = int(out.split("ternary_search_results: ")[1].split()[0])
     cli("image_sample", model_path=trained(), config="found/multistep.json", out_dir="out").ok()
     assert json.loads(Path("out/samples.json").read_text())["flags"]["ts"] == f"0,{point},9"
+
+
+def test_a_latent_model_with_vectors_is_scored_on_pictures(judge):
+    support.tiny_vae("vae")
+    data = [{"image": digit, "vector": [float(digit.mean())]} for digit in DIGITS[:20]]
+    flags = {"eval_interval": 6, "eval_samples": 8, "eval_reference": DEMO, "features": judge}
+    run = cm.train(data=data, vae="vae", **support.TINY | flags)
+    assert json.loads(Path(run, "best.json").read_text())["fd"] > 0

@@ -55,6 +55,7 @@ def _obstacle(spec: Spec) -> str:
         "its pipelines take only discrete-time diffusion and continuous-time consistency": (
             (spec.form, spec.kind) not in (("discrete", "diffusion"), ("continuous", "consistency"))
         ),
+        "it is a model of latents": spec.vae,
         "it takes a vector": spec.vector_size,
         "it has no --patch_size": spec.patch_size > 1,
         "it has no --rescale_timesteps": spec.rescale_timesteps and spec.diffusion_steps != 1000,

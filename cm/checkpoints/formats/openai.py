@@ -59,6 +59,7 @@ def infer(tensors: Tensors, stated: Stated, path: str) -> Spec:
     height = fields["image_size"].height
     fields["attention_resolutions"] = tuple(max(1, height >> level) for level in levels)
     fields["low_res"] = known["small_size"] if fields["cond_channels"] else 0
+    fields.pop("vae", None)  # stating one is an error, which the caller reports
     return Spec(**fields, discrete=discrete)
 
 

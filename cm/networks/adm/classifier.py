@@ -20,7 +20,7 @@ class AttentionPool(nn.Module):
     def __init__(self, arch: Architecture, width: int) -> None:
         super().__init__()
         scale = arch.patch_size * 2 ** (len(arch.widths) - 1)
-        positions = (arch.image_size.height // scale) * (arch.image_size.width // scale)
+        positions = (arch.grid.height // scale) * (arch.grid.width // scale)
         self.heads = arch.heads(width)
         self.positional_embedding = nn.Parameter(torch.randn(width, positions + 1) * width**-0.5)
         self.qkv_proj = Pointwise(width, 3 * width, 3)

@@ -12,7 +12,7 @@ from cm.flags import Size
 from cm.networks.adm.blocks import Conv, Pointwise
 from cm.networks.adm.classifier import Classifier
 from cm.networks.adm.unet import Encoder, UNet
-from cm.networks.driver import BuiltInDriver, Values
+from cm.networks.driver import BuiltInDriver, Values, Workload
 
 if TYPE_CHECKING:
     from cm.diffusion.options import Spec
@@ -30,8 +30,9 @@ class AdmDriver(BuiltInDriver):
         levels = len(values.get("channel_mult", ()))
         return values.get("patch_size", 1) * 2 ** (levels - 1) if levels else None
 
-    def sized(self, values: Values, size: Size, on_gpu: bool) -> dict[str, Any]:
+    def sized(self, values: Values, workload: Workload) -> dict[str, Any]:
         """Levels down to about 8 pixels, with attention on the smallest."""
+        size, on_gpu = Size(*workload.shape[1:]), workload.on_gpu
         short = min(size)
         chosen = "channel_mult" in values or "num_channels" in values
         # On a CPU, folding patches buys four times the width's worth of training.

@@ -27,7 +27,7 @@ class Encoder(BuiltInNetwork):
         self.vector_emb = VectorEmbedding(arch.vector_size, size) if arch.vector_size else None
 
         width = arch.widths[0]
-        inputs = (arch.channels + arch.cond_channels) * arch.patch_size**2
+        inputs = arch.input_channels * arch.patch_size**2
         self.input_blocks = nn.ModuleList([Block([Conv(inputs, width)])])
         self.skip_widths = [width]
         for level, level_width in enumerate(arch.widths):
@@ -103,7 +103,7 @@ class UNet(Encoder):
                 if level and index == arch.num_res_blocks:
                     layers.append(self._resampler(width, "up"))
                 self.output_blocks.append(Block(layers))
-        outputs = arch.channels * (1 + arch.learn_sigma) * arch.patch_size**2
+        outputs = arch.output_channels * arch.patch_size**2
         self.out = blocks.numbered(
             {0: GroupNorm(width, arch.norm_groups), 2: zeroed(Conv(width, outputs))}
         )

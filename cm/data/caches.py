@@ -1,0 +1,27 @@
+"""Where results that are slow to compute from a set of pictures are kept, and under what key."""
+
+import hashlib
+import os
+
+from cm import storage
+from cm.data.sources import Files, Source, Zip
+
+
+def folder(kind: str) -> str:
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return os.path.join(home, "cm", kind)
+
+
+def key(source: Source, purpose: tuple[object, ...]) -> str:
+    """From every file's size and time, so that an edited set is never served stale.
+
+    It is empty for a remote set.
+    """
+    if storage.is_remote(source.path):
+        return ""
+    loose = isinstance(source, Files) and not isinstance(source, Zip)
+    digest = hashlib.sha256(repr((*purpose, source.fingerprint())).encode())
+    for path in map(source.where, range(len(source))) if loose else [source.path]:
+        stat = os.stat(path)
+        digest.update(repr((path, stat.st_size, stat.st_mtime_ns)).encode())
+    return digest.hexdigest()[:32]

@@ -1,0 +1,140 @@
+"""The codec of latent models: a frozen diffusers AutoencoderKL (Rombach et al. 2022)."""
+
+import hashlib
+import importlib
+import os
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cm.diffusion.codecs import Codec
+from cm.diffusion.options import Spec
+from cm.errors import UserError, first_line, require
+
+_PIXELS_AT_ONCE = 2**19  # an image's activations take about 3 kB a pixel
+
+
+@dataclass(frozen=True)
+class _Autoencoder:
+    """The model's latents are (the VAE's own - shift)·scale. Both are [C, 1, 1]."""
+
+    net: Any
+    shift: Tensor
+    scale: Tensor
+    digest: str
+
+
+class Vae(Codec):
+    """It holds no tensor, so it is never copied, averaged or saved. It always runs in float32."""
+
+    bounds = None
+
+    def __init__(self, spec: Spec) -> None:
+        self._spec = spec
+
+    def prepare(self, device: torch.device) -> None:
+        self._on(device)
+
+    def _on(self, device: torch.device) -> _Autoencoder:
+        found = _load(self._spec.vae, device)
+        if found.digest != self._spec.vae_digest:
+            raise UserError(
+                f"The encoder of {self._spec.vae} is not the one that this model was trained with, "
+                "so its latents would mean something else. Give the model's own VAE as --vae."
+            )
+        return found
+
+    def posterior(self, pictures: Tensor) -> Tensor:
+        """[B, 2, C, H, W]: the mean and the standard deviation of each picture's latents."""
+        vae = self._on(pictures.device)
+
+        def moments(part: Tensor) -> Tensor:
+            wide = part.expand(-1, vae.net.config.in_channels, -1, -1)  # grey becomes RGB
+            latents = vae.net.encode(wide).latent_dist
+            return torch.stack([latents.mean - vae.shift, latents.std], dim=1) * vae.scale
+
+        return self._in_parts(moments, pictures)
+
+    def encode(self, pictures: Tensor) -> Tensor:
+        return self.posterior(pictures)[:, 0]
+
+    def decode(self, x: Tensor) -> Tensor:
+        vae = self._on(x.device)
+        out = self._in_parts(lambda part: vae.net.decode(part / vae.scale + vae.shift).sample, x)
+        return out if out.shape[1] == self._spec.channels else out.mean(1, keepdim=True)
+
+    def _in_parts(self, work: Callable[[Tensor], Tensor], batch: Tensor) -> Tensor:
+        height, width = self._spec.image_size
+        parts = batch.float().split(max(1, _PIXELS_AT_ONCE // (height * width)))
+        return torch.cat([work(part) for part in parts])
+
+
+def codec_of(spec: Spec) -> Codec:
+    return Vae(spec) if spec.vae else Codec()
+
+
+def traits(name: str, device: torch.device) -> dict[str, Any]:
+    """The fields of a model's spec that its VAE decides."""
+    name = os.path.abspath(path) if os.path.exists(path := os.path.expanduser(name)) else name
+    found = _load(name, device)
+    return {
+        "vae": name,
+        "vae_digest": found.digest,
+        "latent_channels": found.net.config.latent_channels,
+        "latent_factor": 2 ** (len(found.net.config.block_out_channels) - 1),
+    }
+
+
+def check_channels(spec: Spec, device: torch.device) -> None:
+    wanted = _load(spec.vae, device).net.config.in_channels
+    if spec.channels not in (1, wanted):
+        raise UserError(
+            f"{spec.vae} encodes pictures of {wanted} channel(s), and these have {spec.channels}. "
+            "Give pictures, not latents, or another --vae."
+        )
+
+
+@lru_cache(maxsize=2)
+def _load(name: str, device: torch.device) -> _Autoencoder:
+    net = _read(name).to(torch.float32).eval().requires_grad_(False)
+    config = net.config
+    shift = torch.tensor(config.latents_mean or [config.shift_factor or 0.0]).view(-1, 1, 1)
+    scale = config.scaling_factor / torch.tensor(config.latents_std or [1.0]).view(-1, 1, 1)
+    # Decoders are often tuned further, and any of an encoder's decoders suits its latents.
+    encoder = [t for key, t in sorted(net.state_dict().items()) if key.startswith(("enc", "quant"))]
+    digest = hashlib.sha256()
+    for tensor in (*encoder, shift, scale):
+        digest.update(tensor.half().contiguous().numpy().data)  # a copy in fp16 is the same VAE
+    return _Autoencoder(net.to(device), shift.to(device), scale.to(device), digest.hexdigest()[:16])
+
+
+def _read(name: str) -> Any:
+    """From a VAE's own folder or repository, or from a pipeline's."""
+    diffusers = require("diffusers", "diffusers", "A model of latents")
+    diffusers.logging.set_verbosity_error()
+    importlib.import_module("huggingface_hub.utils").disable_progress_bars()
+    path, faults = os.path.expanduser(name), []
+    for subfolder in (None, "vae") if not os.path.isfile(path) else ():
+        try:
+            with warnings.catch_warnings(action="ignore"), torch.random.fork_rng([]):
+                config = diffusers.AutoencoderKL.load_config(path, subfolder=subfolder)
+                if (kind := config.get("_class_name")) != "AutoencoderKL":
+                    raise ValueError(f"it is a {kind}")
+                net, report = diffusers.AutoencoderKL.from_pretrained(
+                    path, subfolder=subfolder, output_loading_info=True, low_cpu_mem_usage=False
+                )
+                if report["missing_keys"]:
+                    raise ValueError(f"it lacks {report['missing_keys'][0]}")
+                return net
+        except Exception as error:  # the HTTP library's own types come through
+            faults.append(first_line(error))
+    raise UserError(
+        f"The VAE {name} cannot be loaded ({faults[0] if faults else 'it is a single file'}). Give "
+        "--vae the folder or the Hub name of a diffusers AutoencoderKL, such as "
+        "stabilityai/sd-vae-ft-mse."
+    )
