@@ -26,6 +26,7 @@ from cm.generation.draw import draw, labels_for
 from cm.generation.over_ranks import default_batch, map_over_ranks
 from cm.methods.base import Objective, OwnObjective
 from cm.networks.options import Runtime
+from cm.networks.table import CUSTOM
 from cm.planning import sample_plan
 from cm.planning.facts import TrainCommand
 from cm.planning.options import GROUPS
@@ -45,15 +46,19 @@ _SIXTEEN = _Default(16)
 
 
 def load(
-    path: str | os.PathLike[str] = "", *, network: NetworkFactory | None = None, **flags: Any
+    path: str | os.PathLike[str] = "", *, network: NetworkFactory | str | None = None, **flags: Any
 ) -> Model:
     """A frozen model on this rank's device, from a file, run folder, diffusers folder or Hub name.
 
     Without a path, the newest run in ./runs. `network` is the class that `train` was given.
     """
+    if isinstance(network, str):
+        flags["network"], network = network, None
     settings = _settings((Source, Spec, Runtime), {"model_path": path, **flags})
     found = models.named(settings)
     models.report(settings, found.spec, Usage())
+    if network is not None and found.spec.network != CUSTOM:
+        log.notice("network has no effect on a model that was not trained with one of your own.")
     return loading.for_inference(found, settings.build(Runtime), network)
 
 

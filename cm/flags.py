@@ -68,9 +68,10 @@ class Flag:
 
     def _scalar(self, kind: type, text: str) -> Any:
         if kind is str:
-            if self.choices and text not in self.choices:
+            choices = {choice.lower(): choice for choice in self.choices}
+            if choices and text.lower() not in choices:
                 raise self._error(text, "one of " + ", ".join(self.choices))
-            return text
+            return choices.get(text.lower(), text)
         if kind is bool:
             if text.strip().lower() not in _BOOLEANS:
                 raise self._error(text, "True or False")
@@ -97,7 +98,8 @@ class Flag:
 
 def flag(default: T, help: str, **details: Any) -> T:
     """Declare a dataclass field as a flag; `details` are the other fields of `Flag`."""
-    newer = details.get("since", 1) > 1  # so that released fields keep their positions
+    # Released fields keep their positions, so newer ones are given by keyword.
+    newer = details.pop("kw_only", details.get("since", 1) > 1)
     return dataclasses.field(default=default, kw_only=newer, metadata={"help": help, **details})
 
 

@@ -1,5 +1,6 @@
 """Reads torch files safely."""
 
+import argparse
 import pickle
 import warnings
 import zipfile
@@ -19,7 +20,8 @@ def read(path: str) -> Any:
         with warnings.catch_warnings(action="ignore"), storage.reading(path) as file:
             mapped = zipfile.is_zipfile(file) and not storage.is_remote(path)
             file.seek(0)
-            state = torch.load(path if mapped else file, "cpu", weights_only=True, mmap=mapped)
+            with torch.serialization.safe_globals([argparse.Namespace]):  # a trainer's flags
+                state = torch.load(path if mapped else file, "cpu", weights_only=True, mmap=mapped)
             # torch writes checksums but never checks them; other programs' files may lack them.
             if "cm" in getattr(state, "_metadata", ()) and zipfile.ZipFile(file).testzip():
                 raise zipfile.BadZipFile

@@ -35,7 +35,7 @@ def test_a_vector_steers_the_samples_and_guidance_steers_further(network):
         return cm.sample(model, 16, vector=vectors, **flags).view(8, 2, -1).mean((0, 2))
 
     torch.testing.assert_close(shades(), torch.tensor([-0.5, 0.5]), atol=0.15, rtol=0)
-    assert shades(guidance_scale=3).diff() > shades().diff()
+    assert shades(guidance_scale=3, steps=1).diff() > 1.5 * shades(steps=1).diff()
     cli("image_sample", model_path=run, vector="950,7", num_samples=8, out_dir="out").ok()
     assert samples("out")["arr_0"].mean() == pytest.approx(64, abs=20)
     for flags, message in [({}, "given none"), ({"vector": "-1,2,3"}, "shape [3]")]:

@@ -22,6 +22,8 @@ def transplant(base: Weights, model: Model, relatives: Mapping[str, str]) -> Non
             rows = {label: row for row, label in enumerate(base.spec.labels)}
             # The average class, or none, is a start that the rest of the network knows.
             tensor.copy_(torch.zeros(()) if old is None else old.mean(0))
+            if old is not None and len(old) > base.spec.num_classes:  # a last row for no class
+                tensor[-1] = old[-1]
             fresh = []
             for row, label in enumerate(model.spec.labels):
                 source = rows.get(label, rows.get(relatives.get(label, "")))

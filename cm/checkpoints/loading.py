@@ -9,7 +9,7 @@ from torch import Tensor
 
 from cm import dist_util, log, storage, torch_files
 from cm.checkpoints import run_folder, stated_flags, weights
-from cm.checkpoints.formats import diffusers_import, openai
+from cm.checkpoints.formats import diffusers_import, dit, openai
 from cm.checkpoints.formats.published import PUBLISHED
 from cm.checkpoints.stated_flags import Stated
 from cm.checkpoints.weights import Weights
@@ -19,7 +19,7 @@ from cm.networks import runtime as network_runtime
 from cm.networks.options import Runtime
 
 GENERATORS = ("image_train", "edm_train", "cm_train", "subject_train")
-_SUPPORTED = "cm, consistency_models, guided-diffusion, improved-diffusion or diffusers UNet2DModel"
+_SUPPORTED = "cm, consistency_models, guided-diffusion, improved-diffusion, DiT, SiT or diffusers"
 _MEDSEGDIFF = (
     "is a MedSegDiff checkpoint, whose network is not the plain U-Net that cm uses. "
     "Train a model with segmentation_train instead."
@@ -113,7 +113,11 @@ def read_file(path: str, stated: Stated, fallback: Stated, preset: str = "") -> 
         )
     try:
         state = torch_files.read(path)
-        return weights.unpacked(state, path) or bare(state, path, stated, fallback, preset)
+        if found := weights.unpacked(state, path):
+            return found
+        if tensors := dit.tensors_of(state):
+            return _checked(dit.read(tensors, state.get("args"), stated, path))
+        return bare(state, path, stated, fallback, preset)
     except UserError:
         if storage.exists(path):  # key names are plain text near the start of every format
             with storage.reading(path) as file:
@@ -136,6 +140,10 @@ def bare(state: object, path: str, stated: Stated, fallback: Stated, preset: str
     spec = openai.infer(tensors, {**fallback, **stated, **published}, path)
     if preset:
         stated_flags.applied(spec, published, path)
+    return _checked(Weights(spec, tensors, path, bare=True))
+
+
+def _checked(found: Weights) -> Weights:
     with torch.device("meta"):
-        weights.check_fit(Model(spec).net.state_dict(), tensors, path)
-    return Weights(spec, tensors, path, bare=True)
+        weights.check_fit(Model(found.spec).net.state_dict(), found.tensors, found.path)
+    return found

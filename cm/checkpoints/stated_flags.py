@@ -9,7 +9,7 @@ from cm.diffusion.options import Spec
 from cm.errors import UserError
 from cm.flags import flags_of, spell
 from cm.methods.table import METHODS
-from cm.networks.table import driver_of, foreign_flags
+from cm.networks.table import driver_of, foreign_flags, spelt_out
 
 Stated = Mapping[str, Any]
 FREE = ("dropout", "label_dropout", "sigma_min", "sigma_max", "sigma_mid", "vae")
@@ -27,12 +27,13 @@ def parsed(values: Mapping[str, Any], without: Container[str] = ()) -> dict[str,
         stated.setdefault("prediction", "x0" if x0 else "noise")
         if (stated["prediction"] == "x0") != x0:
             raise UserError("--predict_xstart contradicts --prediction. Drop one.")
-    return stated
+    return spelt_out(stated)
 
 
 def applied(spec: Spec, stated: Stated, path: str) -> Spec:
     """The spec with the free fields changed; an error if another statement is untrue of it."""
-    for name, value in stated.items():
+    for name in sorted(stated, key=lambda name: name != "network"):
+        value = stated[name]
         if (actual := _contradiction(spec, name, stated)) is not None:
             raise UserError(
                 f"--{name} {spell(value)} contradicts {path}, which has {spell(actual) or 'none'}. "

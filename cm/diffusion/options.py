@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from cm.flags import Size, added, flag
+from cm.networks import table as networks
 from cm.networks.options import Architecture
 
 SAMPLERS = (
@@ -50,7 +51,13 @@ class Spec(Architecture):
     boundary: bool = False  # whether f(x, sigma_min) = x by construction
     scales: int = 0  # the steps that a progressively distilled model was trained for
     betas: tuple[float, ...] = ()  # a foreign schedule, in place of noise_schedule
-    network: str = "adm"  # or diffusers, custom
+    network: str = flag(  # it is diffusers or custom where the network came from outside
+        networks.DEFAULT,
+        "the architecture, or a named size of one",
+        choices=networks.CHOICES,
+        since=2,
+        kw_only=False,
+    )
     network_config: str = ""  # diffusers' own JSON
     class_names: tuple[str, ...] = ()
     low_res: int = 0  # height of a super-resolution model's input
@@ -90,7 +97,8 @@ class Spec(Architecture):
     @property
     def format_version(self) -> int:
         """The oldest that can describe it, so that older releases open all that they can."""
-        return max(field.metadata.get("since", 1) for field in self._stored())
+        newer = [field.metadata["since"] for field in self._stored() if field.kw_only]
+        return max([networks.NETWORKS[self.network].since, *newer])
 
     def _stored(self) -> list[dataclasses.Field[Any]]:
         """Fields that were added after the first release are left out at their defaults."""

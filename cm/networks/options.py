@@ -36,10 +36,12 @@ class Architecture:
     use_new_attention_order: bool = flag(
         False, "discrete-time models: qkv weights hold all of q first, not head by head"
     )
-    dropout: float = flag(0.0, "dropout probability in residual blocks", low=0, high=0.99)
+    dropout: float = flag(0.0, "dropout probability inside the blocks", low=0, high=0.99)
     learn_sigma: bool = flag(False, "discrete-time models: also predict the variance")
     patch_size: int = flag(1, "fold patches of this side into channels before the network", low=1)
     norm_groups: int = flag(32, "most groups in a group norm", low=1)
+    depth: int = flag(12, "dit: transformer blocks", low=1, since=2)
+    width: int = flag(384, "dit: size of a token", low=4, since=2)
     channels: int = 3
     cond_channels: int = 0  # of an image joined to the input
     num_classes: int = 0

@@ -1,9 +1,10 @@
 """The table of networks. It imports no torch, so that --help stays quick."""
 
 import importlib
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import cache
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from cm.networks.driver import Driver
@@ -15,11 +16,15 @@ class Network:
 
     `driver` names the class, as module:class, that sizes, builds and runs the network. `flags` are
     the fields of `Spec` that shape it, and `exports` the layouts that `convert --to` can write.
+    --network takes its name if it is `offered`, and those of its `sizes`, which stand for flags.
     """
 
     driver: str
     flags: tuple[str, ...] = ()
     exports: tuple[str, ...] = ()
+    offered: bool = True
+    since: int = 1  # the first format version that has it
+    sizes: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
 
 
 NETWORKS = {
@@ -32,12 +37,31 @@ NETWORKS = {
         ),
         exports=("openai", "diffusers"),
     ),
-    "diffusers": Network(
-        "cm.networks.diffusers:DiffusersDriver", flags=("dropout",), exports=("diffusers",)
+    "dit": Network(
+        "cm.networks.dit:DitDriver",
+        flags=("depth", "width", "num_heads", "patch_size", "dropout"),
+        since=2,
+        sizes={
+            f"DiT-{name}/{patch}": {
+                "depth": depth, "width": width, "num_heads": heads, "patch_size": patch,
+            }
+            for name, depth, width, heads in (
+                ("S", 12, 384, 6), ("B", 12, 768, 12), ("L", 24, 1024, 16), ("XL", 28, 1152, 16),
+            )
+            for patch in (2, 4, 8)
+        },
     ),
-    "custom": Network("cm.networks.custom:CustomDriver"),
+    "diffusers": Network(
+        "cm.networks.diffusers:DiffusersDriver", ("dropout",), exports=("diffusers",), offered=False
+    ),
+    "custom": Network("cm.networks.custom:CustomDriver", offered=False),
 }  # fmt: skip
 DEFAULT, CUSTOM = "adm", "custom"
+FOR_LATENTS = "dit"
+"""The default for latents on a GPU."""
+CHOICES = tuple(
+    choice for name, row in NETWORKS.items() if row.offered for choice in (name, *row.sizes)
+)
 SHAPE_FLAGS = frozenset(name for row in NETWORKS.values() for name in row.flags)
 """The flags that only some networks read."""
 
@@ -51,3 +75,11 @@ def driver_of(network: str) -> "Driver":
 def foreign_flags(network: str) -> frozenset[str]:
     """The flags that shape other networks, and not this one."""
     return SHAPE_FLAGS - set(NETWORKS[network].flags)
+
+
+def spelt_out(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Flags, with a named size replaced by its network and the flags that it stands for."""
+    for name, row in NETWORKS.items():
+        if values.get("network") in row.sizes:
+            return {**row.sizes[values["network"]], **values, "network": name}
+    return dict(values)

@@ -51,8 +51,15 @@ def settle(typed: Settings, command: TrainCommand, facts: Facts) -> Settings:
     # --lr_anneal_steps sets the length above a preset.
     if annealed_steps(settings):
         settings = settings.then(COMMAND, {"total_training_steps": annealed_steps(settings)})
-    settings = settings.then(PRESET, lineage.preset)
-    settings = settings.then(FAMILY, presets.FAMILIES.get(lineage.family, {}))
+    # The sizes in presets and families are those of the default network.
+    other = networks.SHAPE_FLAGS if settings["network"] != networks.DEFAULT else frozenset()
+    for origin, values in (
+        (PRESET, lineage.preset),
+        (FAMILY, presets.FAMILIES.get(lineage.family)),
+    ):
+        settings = settings.then(
+            origin, {n: v for n, v in (values or {}).items() if n not in other}
+        )
     # A family may count its batch for each rank.
     if settings["batch_size"] > 0:
         settings = settings.then(
@@ -94,7 +101,15 @@ def lineage_of(settings: Settings, command: TrainCommand, record: Mapping[str, A
 def network_of(settings: Settings, command: TrainCommand, facts: Facts) -> str:
     if facts.base is not None:
         return facts.base.network
-    return networks.CUSTOM if command.own_network else networks.DEFAULT
+    if command.own_network:
+        return networks.CUSTOM
+    unheard = networks.foreign_flags(networks.FOR_LATENTS)
+    is_open = "network" not in settings and not any(name in settings for name in unheard)
+    return (
+        networks.FOR_LATENTS
+        if is_open and settings["vae"] and facts.on_gpu
+        else settings["network"]
+    )
 
 
 def annealed_steps(settings: Settings) -> int:
@@ -104,8 +119,8 @@ def annealed_steps(settings: Settings) -> int:
 
 
 def _restated(typed: Settings, ranks: int) -> Settings:
-    """--predict_xstart and --batch_size are other ways to give two flags."""
-    same = {}
+    """--predict_xstart, --batch_size and a network's named size are other ways to give flags."""
+    same = {n: v for n, v in networks.spelt_out(typed.given).items() if typed.given.get(n) != v}
     if "predict_xstart" in typed:
         same["prediction"] = stated_flags.parsed(typed.given)["prediction"]
     if typed["batch_size"] == 0:
@@ -119,6 +134,8 @@ def _inherited(settings: Settings, facts: Facts, lineage: Lineage) -> dict[str, 
     if (spec := facts.base) is None:
         return {}
     values = values_of(spec)
+    if not networks.NETWORKS[spec.network].offered:
+        del values["network"]
     if lineage.family:  # OpenAI's programs take dropout from the line, not from the teacher
         del values["dropout"]
     if spec.low_res:
@@ -144,7 +161,9 @@ def _for_latents(settings: Settings) -> dict[str, Any]:
 
 def _sized(settings: Settings, command: TrainCommand, facts: Facts, data: DataFacts) -> Settings:
     """Each guess may depend on those before it."""
-    network = networks.driver_of(network_of(settings, command, facts))
+    name = network_of(settings, command, facts)
+    network = networks.driver_of(name)
+    settings = settings.then(SIZING, {"network": name} if name == networks.FOR_LATENTS else {})
     size, pretrained = data.traits["image_size"], facts.base is not None
     settings = settings.then(SIZING, {"image_size": size})
     if not pretrained:

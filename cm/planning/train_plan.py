@@ -16,7 +16,7 @@ from cm.methods.options import Loss, Teacher
 from cm.methods.table import METHODS, Mode
 from cm.metrics.options import Features
 from cm.networks.options import Runtime
-from cm.networks.table import SHAPE_FLAGS
+from cm.networks.table import NETWORKS, SHAPE_FLAGS
 from cm.planning import model_plan, precedence, resuming, usage
 from cm.planning.facts import Facts, TrainCommand
 from cm.planning.options import Optimization, Reporting, Run
@@ -156,6 +156,9 @@ def _usage(
             when=not (spec.num_classes or spec.vector_size),
         )
         .without(evaluation, "without --eval_interval", when=settings["eval_interval"] < 0)
+        .without(
+            ["network"], "with a network from outside cm", when=not NETWORKS[spec.network].offered
+        )
         .without(["shard_state"], "on one rank", when=facts.ranks == 1)
         .without(
             ["fp16_scale_growth"],

@@ -20,6 +20,7 @@ from cm.training.materials import DataRequest, OpenData, Start, TrainingData
 from cm.training.resume import Saved
 
 _FROM_THE_DATA = ("image_size", "class_cond", "small_size", "training_mode")
+_OF_THE_STUDENT = ("training_mode", *(name for name in stated_flags.FREE if name != "vae"))
 
 
 def look(
@@ -67,7 +68,7 @@ def _models(settings: Settings, lineage: Lineage, saved: Saved | None) -> Start:
     helpers = dict(saved.helpers) if saved else {}
     init_from = "" if saved else settings["init_from"]
     if settings["teacher_model_path"] and "teacher" not in helpers and not (saved and saved.record):
-        stated = stated_flags.parsed(settings.given, ("training_mode", *stated_flags.FREE))
+        stated = stated_flags.parsed(settings.given, without=_OF_THE_STUDENT)
         helpers["teacher"] = loading.load(
             settings["teacher_model_path"], {} if init_from else stated, fallback=fallback
         )

@@ -59,7 +59,8 @@ def infer(tensors: Tensors, stated: Stated, path: str) -> Spec:
     height = fields["image_size"].height
     fields["attention_resolutions"] = tuple(max(1, height >> level) for level in levels)
     fields["low_res"] = known["small_size"] if fields["cond_channels"] else 0
-    fields.pop("vae", None)  # stating one is an error, which the caller reports
+    # To state another network or a VAE is an error, which the caller reports.
+    fields = {name: value for name, value in fields.items() if name not in ("network", "vae")}
     return Spec(**fields, discrete=discrete)
 
 

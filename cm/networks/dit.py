@@ -1,0 +1,171 @@
+"""The diffusion transformer (Peebles and Xie 2023). Its tensors have the keys of their files."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from cm.errors import UserError
+from cm.networks.attention import Attention
+from cm.networks.driver import BuiltInDriver, BuiltInNetwork, Values, Workload
+from cm.networks.layers import VectorEmbedding, dropout, time_features, zeroed
+from cm.networks.options import Architecture, check_size
+
+if TYPE_CHECKING:
+    from cm.diffusion.options import Spec
+
+TIME_FEATURES = 256
+
+
+class Linear(nn.Linear):
+    """It computes in the type of its input."""
+
+    def reset_parameters(self) -> None:
+        nn.init.xavier_uniform_(self.weight)
+        nn.init.zeros_(self.bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.linear(x, self.weight.to(x.dtype), self.bias.to(x.dtype))
+
+
+def modulation(width: int, parts: int) -> nn.Module:
+    """It starts at zero, so that every block starts as the identity."""
+    return nn.Sequential(nn.SiLU(), zeroed(nn.Linear(width, parts * width)))
+
+
+def modulated(tokens: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
+    return torch.addcmul(shift, F.layer_norm(tokens, tokens.shape[2:], eps=1e-6), 1 + scale)
+
+
+def positions(rows: int, columns: int, width: int) -> Tensor:
+    """[1, rows·columns, width]: sines and cosines of each token's column, then of its row."""
+    frequencies = 10000 ** -(torch.arange(width // 4, dtype=torch.float64) / (width // 4))
+    row, column = torch.meshgrid(torch.arange(rows), torch.arange(columns), indexing="ij")
+    angles = [place.reshape(-1, 1) * frequencies for place in (column, row)]
+    waves = [wave(angle) for angle in angles for wave in (torch.sin, torch.cos)]
+    return torch.cat(waves, dim=1)[None].float()
+
+
+class Block(nn.Module):
+    """The tokens stay in float32, and the large products run in `dtype`."""
+
+    def __init__(self, arch: Architecture) -> None:
+        super().__init__()
+        width, self.dropout = arch.width, arch.dropout
+        self.attention = Attention(width, arch.num_heads)
+        self.attn = nn.ModuleDict({"qkv": Linear(width, 3 * width), "proj": Linear(width, width)})
+        self.mlp = nn.ModuleDict({"fc1": Linear(width, 4 * width), "fc2": Linear(4 * width, width)})
+        self.adaLN_modulation = modulation(width, 6)
+
+    def forward(self, tokens: Tensor, embedding: Tensor, dtype: torch.dtype) -> Tensor:
+        """tokens: [B, P, width]; embedding: [B, 1, width]."""
+        for_attention, for_mlp = self.adaLN_modulation(embedding).chunk(2, dim=2)
+        shift, scale, gate = for_attention.chunk(3, dim=2)
+        h = self.attention(self.attn["qkv"](modulated(tokens, shift, scale).to(dtype)))
+        tokens = tokens + gate * self.attn["proj"](h)
+        shift, scale, gate = for_mlp.chunk(3, dim=2)
+        h = F.gelu(self.mlp["fc1"](modulated(tokens, shift, scale).to(dtype)), approximate="tanh")
+        if self.dropout and self.training:
+            h = dropout(h, self.dropout)
+        return tokens + gate * self.mlp["fc2"](h)
+
+
+class DiT(BuiltInNetwork):
+    pos_embed: Tensor
+
+    def __init__(self, arch: Architecture) -> None:
+        super().__init__()
+        self.arch, width, patch = arch, arch.width, arch.patch_size
+        rows, columns = (side // patch for side in arch.grid)
+        self.register_buffer("pos_embed", positions(rows, columns, width))
+        patches = nn.Conv2d(arch.input_channels, width, patch, patch)
+        time = nn.Sequential(nn.Linear(TIME_FEATURES, width), nn.SiLU(), nn.Linear(width, width))
+        self.x_embedder = nn.ModuleDict({"proj": patches})
+        self.t_embedder = nn.ModuleDict({"mlp": time})
+        self.y_embedder = nn.ModuleDict()
+        if arch.num_classes:  # the last row stands for no class
+            self.y_embedder["embedding_table"] = nn.Embedding(arch.num_classes + 1, width)
+        self.vector_emb = VectorEmbedding(arch.vector_size, width) if arch.vector_size else None
+        self.blocks = nn.ModuleList(Block(arch) for _ in range(arch.depth))
+        last = zeroed(nn.Linear(width, patch**2 * arch.output_channels))
+        self.final_layer = nn.ModuleDict({"linear": last, "adaLN_modulation": modulation(width, 2)})
+
+    def forward(
+        self,
+        x: Tensor,
+        t: Tensor,
+        y: Tensor | None = None,
+        vector: Tensor | None = None,
+        has_vector: Tensor | None = None,
+    ) -> Tensor:
+        """x: [B, C, H, W]; t: [B]. The rest are the parts of a `Condition`."""
+        embedding = self.t_embedder["mlp"](time_features(t, TIME_FEATURES))
+        if classes := self.arch.num_classes:
+            y = torch.full_like(t, -1, dtype=torch.long) if y is None else y
+            embedding = embedding + self.y_embedder["embedding_table"](y.where(y >= 0, classes))
+        if self.vector_emb is not None:
+            embedding = embedding + self.vector_emb(vector, has_vector)
+        embedding, dtype = embedding[:, None], self.activation_dtype(x)
+        patches = self.x_embedder["proj"](x)
+        tokens = self.pos_embed + patches.flatten(2).mT
+        for block in self.blocks:
+            tokens = self.run(block, tokens, embedding, dtype, dropout=self.arch.dropout)
+        shift, scale = self.final_layer["adaLN_modulation"](embedding).chunk(2, dim=2)
+        out = self.final_layer["linear"](modulated(tokens, shift, scale))
+        side = self.arch.patch_size
+        out = out.view(len(x), *patches.shape[2:], side, side, -1)
+        return out.permute(0, 5, 1, 3, 2, 4).reshape(len(x), -1, *x.shape[2:])
+
+
+class DitDriver(BuiltInDriver):
+    label_table = "y_embedder.embedding_table.weight"
+
+    def build(self, spec: Spec, factory: object) -> nn.Module:
+        return DiT(spec)
+
+    def size_unit(self, values: Values) -> int | None:
+        return values.get("patch_size")
+
+    def sized(self, values: Values, workload: Workload) -> dict[str, Any]:
+        """On a GPU, DiT-S or DiT-B on at most 256 tokens; on a CPU, a smaller one on 64."""
+        channels, *grid = workload.shape
+        most = 256 if workload.on_gpu else 64
+        fitting = [side for side in (2, 4, 8, 16) if grid[0] % side == grid[1] % side == 0] or [1]
+        enough = (side for side in fitting if math.prod(grid) <= most * side**2)
+        patch = values.get("patch_size", next(enough, fitting[-1]))
+        depth, width = (
+            (12, 768 if workload.count >= 100_000 else 384) if workload.on_gpu else (4, 128)
+        )
+        # Noise cannot pass through a token that is not much wider than its patch.
+        width = max(width, 64 * math.ceil(2 * channels * patch**2 / 64))
+        unit = 4 * values.get("num_heads", 1)
+        width = values.get("width", unit * math.ceil(width / unit))
+        sizes = (64, 32, 16, 8, 4, 1) if width >= 256 else (32, 16, 8, 4, 1)
+        heads = next(width // size for size in sizes if width % size == 0)
+        return {"patch_size": patch, "depth": depth, "width": width, "num_heads": heads}
+
+    def width(self, values: Values) -> float:
+        return float(values["width"] / 2)
+
+    def completed(self, spec: Spec) -> Spec:
+        if spec.pool:
+            raise UserError("A classifier is always the U-Net's encoder. Drop --network.")
+        if spec.width % 4 or spec.width % spec.num_heads:
+            raise UserError(
+                f"--width {spec.width} must be a multiple of 4 and of --num_heads {spec.num_heads}."
+            )
+        check_size(spec, spec.patch_size, "another --patch_size")
+        return spec
+
+    def refitted(self, old: Spec, new: Spec) -> Spec:
+        return self.completed(new)
+
+    def store_in_compute_type(self, net: nn.Module) -> None:
+        assert isinstance(net, DiT)
+        for layer in net.modules():
+            if isinstance(layer, Linear):
+                layer.to(net.dtype)
