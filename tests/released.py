@@ -1,4 +1,4 @@
-"""The command lines and jobs whose results with cm 1.0.0 are stored in fixtures/format1."""
+"""The command lines and jobs whose results are stored in fixtures/format1 and format2."""
 
 import zipfile
 from pathlib import Path
@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+import cm
 from tests.support import FIXTURES, folder_of, picture
 
 _NET = "--num_channels 4 --channel_mult 1 --num_res_blocks 1 --num_head_channels 4 --norm_groups 2"
@@ -117,3 +118,26 @@ def unpack():
     """The data and the stored jobs, in the working folder."""
     write_data()
     zipfile.ZipFile(FIXTURES / "format1/jobs.zip").extractall("jobs")
+
+
+_DIT = "--network dit --depth 1 --width 8 --num_heads 1"
+FORMAT_2 = {
+    "flow": f"{_TINY} --training_mode flow --prediction x0",
+    "dit": f"{_RUN} {_DIT}",
+    "latents": f"{_TINY} --data_dir pets --vae vae --training_mode edm",
+    "vectors": f"{_TINY} --training_mode edm",
+}
+"""A run for each thing that format 1 cannot say. The last trains on `vector_items`."""
+
+
+def vector_items():
+    return [{"image": picture(seed), "vector": [seed, -seed]} for seed in range(5)]
+
+
+def run_format_2(name, out_dir):
+    """Train or resume it, and return its samples."""
+    words = FORMAT_2[name].split()
+    flags = {flag[2:]: value for flag, value in zip(words[::2], words[1::2], strict=True)}
+    data, vector = (vector_items(), [1, 2]) if name == "vectors" else (None, None)
+    cm.train(data=data, out_dir=out_dir, **flags)
+    return cm.sample(cm.load(out_dir, precision="fp32"), 2, steps=2, vector=vector).numpy()

@@ -107,8 +107,8 @@ def test_the_cm_command():
     support.launch([sys.executable, "-m", "cm", "trian"]).refused("Did you mean train")
 
 
-@pytest.mark.parametrize("folder", sorted(FIXTURES.glob("format*")), ids=lambda path: path.name)
-def test_files_of_every_format_load_sample_and_resume(folder):
+def test_files_of_format_1_load_sample_and_resume():
+    folder = FIXTURES / "format1"
     shutil.copytree(folder / "run", "run")
     found = cm.sample(cm.load("run", precision="fp32"), 4, steps=2)
     np.testing.assert_allclose(found, np.load(folder / "samples.npy"), atol=1e-4)

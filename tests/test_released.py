@@ -5,8 +5,10 @@ import gzip
 import inspect
 import json
 import pickle
+import zipfile
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -63,6 +65,18 @@ def test_each_kind_of_job_resumes_and_trains_as_it_did(name):
     assert "resuming from step 4" in cli(*line, out_dir=f"jobs/{name}").ok().out
     for run in ("afresh", f"jobs/{name}"):
         assert distance(f"{run}/model000006.pt", finished) < 0.1 * moved, run
+
+
+@pytest.mark.parametrize("name", released.FORMAT_2)
+def test_runs_of_format_2_resume_and_sample_as_they_did(name, capsys):
+    released.write_data()
+    zipfile.ZipFile(FIXTURES / "format2/jobs.zip").extractall()
+    assert support.tensors(f"{name}/model000004.pt")._metadata["cm"]["format_version"] == 2
+    found = released.run_format_2(name, name)
+    assert "resuming from step 4" in capsys.readouterr().out
+    moved = distance(f"{name}/model000004.pt", f"{name}/finished.pt")
+    assert distance(f"{name}/model000006.pt", f"{name}/finished.pt") < 0.1 * moved
+    np.testing.assert_allclose(found, np.load(f"{name}/samples.npy"), atol=0.01)
 
 
 @pytest.mark.parametrize("name", DEFAULTS)

@@ -14,7 +14,7 @@ from cm.methods.base import Recipe
 from cm.methods.options import Loss, Pretraining, Teacher
 from cm.methods.table import METHODS
 from cm.networks.options import check_size
-from cm.networks.table import driver_of
+from cm.networks.table import driver_of, foreign_flags
 from cm.planning.facts import DataFacts, Facts, TrainCommand
 from cm.planning.precedence import network_of
 from cm.planning.resuming import ANOTHER_RUN
@@ -24,7 +24,10 @@ from cm.planning.settings import Settings
 def spec_of(settings: Settings, command: TrainCommand, facts: Facts, data: DataFacts) -> Spec:
     network, base = network_of(settings, command, facts), facts.base
     if base is None:
-        spec = Spec(**{**settings.of(Spec), **data.traits, "network": network})
+        # A user's own network may read any of the flags.
+        unread = () if command.own_network else foreign_flags(network)
+        values = {name: value for name, value in settings.of(Spec).items() if name not in unread}
+        spec = Spec(**{**values, **data.traits, "network": network})
         spec = spec.in_form(METHODS[settings["training_mode"]].form)
         if spec.learn_sigma and not spec.discrete:
             raise UserError("--learn_sigma True needs --training_mode ddpm. Drop one.")

@@ -3,6 +3,7 @@
 from typing import Any
 
 from cm.checkpoints.formats.published import PUBLISHED
+from cm.methods.table import METHODS
 
 Values = dict[str, Any]
 
@@ -67,7 +68,7 @@ def _recipe(name: str) -> tuple[str, Values]:
         values |= {"global_batch_size": 256}
     if "classifier" in name or "upsampler" in name:
         return "classifier_train" if "classifier" in name else "super_res_train", values
-    if values["training_mode"] == "ddpm":
+    if METHODS[values["training_mode"]].form == "discrete":
         return "guided-diffusion", values
     imagenet, rates = "imagenet" in name, "0.999,0.9999,0.9999432189950708"
     if name.startswith("edm"):

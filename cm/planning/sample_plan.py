@@ -37,7 +37,6 @@ class SamplePlan:
 def of_checkpoint(spec: Spec) -> Usage:
     """The flags that name a checkpoint, complete it, or are checked against it."""
     used = Usage((Source,)) | usage.of_model(spec)
-    used = used.without(["predict_xstart"], "on this model", when="prediction" not in used)
     return used.without(["dropout", "label_dropout"], "outside training")
 
 
@@ -71,6 +70,7 @@ def solver(settings: Settings, spec: Spec) -> tuple[Plan, Usage]:
         .only_for(Solver, plan.sampler, with_it)
         .without(["steps"], with_it, when=plan.sampler == "onestep" and options.steps != 1)
         .without(["clip_denoised"], "on latents, which are never clipped", when=spec.vae)
+        .without(["clip_denoised"], with_it, when=plan.sampler == "onestep")
         .without(["timestep_respacing"], with_it, when=not on_timesteps)
         .without(["sigma_min", "sigma_max"], "on the model's own timesteps", when=on_timesteps)
         .without(["sigma_min"], with_it, when=plan.sampler == "onestep" and not spec.boundary)

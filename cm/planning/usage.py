@@ -62,6 +62,7 @@ class Usage:
 def of_model(spec: Spec) -> Usage:
     """The flags that describe a model, less those of other preconditioners and networks."""
     usage = Usage((Spec,)).only_for(Spec, spec.form, "on this model")
+    usage = usage.without(["predict_xstart"], "on this model", when="prediction" not in usage)
     usage = usage.without(foreign_flags(spec.network), f"on the {spec.network} network")
     return usage | Usage(idle=driver_of(spec.network).idle(spec))
 

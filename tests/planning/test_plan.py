@@ -1,0 +1,160 @@
+"""The plan of a run, from flags and facts alone."""
+
+import ast
+import dataclasses
+
+import pytest
+
+from cm.data.options import Data
+from cm.diffusion.options import Spec
+from cm.errors import UserError
+from cm.flags import Size
+from cm.methods.table import METHODS
+from cm.networks.table import NETWORKS
+from cm.planning import precedence, train_plan
+from cm.planning.facts import DataFacts, Facts, Resumed, TrainCommand
+from cm.planning.options import GROUPS
+from cm.planning.settings import CONFIG, Settings
+from cm.planning.usage import Usage
+from tests.support import ROOT
+
+PLAIN = TrainCommand("image_train")
+TRAITS = {"image_size": Size(32, 32), "channels": 3, "num_classes": 0}
+LATENT = TRAITS | {
+    "image_size": Size(256, 256),
+    "vae": "v",
+    "latent_channels": 4,
+    "latent_factor": 8,
+}
+
+
+def facts(traits=TRAITS, count=1000, defaults=(), **known):
+    return Facts(data=DataFacts(count, traits, "data", dict(defaults), Usage((Data,))), **known)
+
+
+def plan(known=None, command=PLAIN, **flags):
+    return train_plan.plan(Settings.typed(GROUPS, flags), command, known or facts())
+
+
+def resumed(earlier, **known):
+    stage = earlier.stages[0].name
+    record = {"flags": dict(earlier.config), "family": earlier.family, "command": "image_train"}
+    record |= {"data": "data", "stage": stage, "stage_start": 0}
+    return facts(resumed=Resumed("run", 1, record), base=earlier.spec, **known)
+
+
+def test_each_layer_beats_those_below_it():
+    def dropout(typed=(), config=(), command=(), data=(), **known):
+        settings = Settings.typed(GROUPS, dict(typed)).then_given(CONFIG, dict(config))
+        script = TrainCommand("image_train", defaults=dict(command))
+        settled = precedence.settle(settings, script, facts(defaults=data, **known))
+        return settled["dropout"], settled.origin("dropout")
+
+    layers = {}
+    assert dropout() == (0, "default")
+    for value, (name, origin) in enumerate(
+        [
+            ("data", "data"),
+            ("command", "command"),
+            ("base", "base model"),
+            ("config", "config file"),
+            ("typed", "command line"),
+        ],
+        1,
+    ):
+        layers[name] = Spec(dropout=value / 10) if name == "base" else {"dropout": value / 10}
+        assert dropout(**layers) == (value / 10, origin)
+
+
+def test_a_preset_beats_its_family_and_both_beat_the_sizing():
+    typed = Settings.typed(GROUPS, {"preset": "cd_imagenet64_l2"})
+    settled = precedence.settle(typed, PLAIN, facts())
+    origins = [settled.origin(name) for name in ("lr", "optimizer", "seed")]
+    assert origins == ["preset", "family", "default"]
+    assert precedence.settle(Settings.typed(GROUPS, {}), PLAIN, facts()).origin("lr") == "sizing"
+
+
+def test_the_three_exceptions():
+    few_step = facts(base=Spec(**TRAITS, kind="consistency"))
+    family = TrainCommand("edm_train", family="edm_train")
+    assert plan(few_step, init_from="m").config["training_mode"] == "ect"
+    assert plan(few_step, family, init_from="m").config["training_mode"] == "edm"
+    assert plan(preset="fashion-mnist", lr_anneal_steps=70).total == 70
+    assert plan(facts(ranks=4), batch_size=3).run.global_batch_size == 12
+
+
+def test_the_plan_is_frozen_and_the_same_on_any_number_of_ranks():
+    one, eight = plan(), plan(facts(ranks=8))
+    assert (one.spec, one.run, one.optimization) == (eight.spec, eight.run, eight.optimization)
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        one.run.seed = 1
+    with pytest.raises(TypeError):
+        one.config["seed"] = 1
+
+
+def test_a_resumed_run_keeps_its_flags_on_other_hardware_and_says_what_changes():
+    first = plan(lr=0.5)
+    again = plan(resumed(first, on_gpu=True), seed=3)
+    assert (again.spec, again.optimization, again.total) == (
+        first.spec,
+        first.optimization,
+        first.total,
+    )
+    assert again.notices == ("--seed changes from 0 to 3 for the rest of the run.",)
+    with pytest.raises(UserError, match="--network dit contradicts"):
+        plan(resumed(first), network="dit")
+
+
+def test_only_what_format_1_cannot_say_is_format_2():
+    assert plan().format_version == plan(network="adm", depth=3).format_version == 1
+    assert "network" not in plan().config
+    for newer in (plan(network="dit"), plan(training_mode="flow"), plan(facts(LATENT), vae="v")):
+        assert newer.format_version == newer.spec.format_version == 2
+        assert Spec.from_json(newer.spec.to_json()) == newer.spec
+
+
+@pytest.mark.parametrize(
+    "count, width, batch, steps", [(2000, 384, 64, 6250), (1_281_167, 768, 128, 40000)]
+)
+def test_latents_on_a_gpu_get_a_dit(count, width, batch, steps):
+    found = plan(facts(LATENT, count, on_gpu=True), vae="v")
+    spec = found.spec
+    assert (spec.network, spec.depth, spec.width, spec.patch_size) == ("dit", 12, width, 2)
+    assert (found.run.global_batch_size, found.total, found.run.microbatch) == (
+        batch,
+        steps,
+        "auto",
+    )
+    assert plan(facts(LATENT, on_gpu=True), vae="v", num_channels=64).spec.network == "adm"
+
+
+def test_a_familys_u_net_sizes_leave_a_dit_alone():
+    spec = plan(command=TrainCommand("edm_train", family="edm_train"), network="dit").spec
+    assert spec.patch_size == 4
+
+
+def test_no_file_outside_the_tables_tests_a_methods_or_a_networks_name():
+    # Some are also the names of samplers, kinds of model, preconditioners, grids or file layouts.
+    names = {*METHODS, *NETWORKS}
+    elsewhere = {
+        "diffusion/plans.py": {"ddpm", "progdist"},
+        "diffusion/options.py": {"flow"},
+        "checkpoints/formats/dit.py": {"flow"},
+        "methods/cd.py": {"progdist"},
+        "diffusion/samplers.py": {"ddpm"},
+        "commands/segment.py": {"ddpm"},
+        "commands/convert.py": {"progdist", "diffusers"},
+        "checkpoints/formats/diffusers_export.py": {"diffusers"},
+    }
+    found = set()
+    for path in (ROOT / "cm").rglob("*.py"):
+        file = path.relative_to(ROOT / "cm").as_posix()
+        tests = (
+            n
+            for n in ast.walk(ast.parse(path.read_text()))
+            if isinstance(n, ast.Compare | ast.MatchValue)
+        )
+        for node in (inner for test in tests for inner in ast.walk(test)):
+            if isinstance(node, ast.Constant) and node.value in names - elsewhere.get(file, set()):
+                found.add(f"{file}:{node.lineno} {node.value}")
+    assert not found
