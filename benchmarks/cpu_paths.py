@@ -1,0 +1,92 @@
+"""What each of cm's CPU-only special paths gains alone, on one core and the standard network."""
+
+import argparse
+import subprocess
+import sys
+from collections.abc import Callable
+from functools import partial
+from unittest import mock
+
+import common
+import torch
+
+from cm.diffusion.model import Model
+from cm.networks import attention, runtime
+from cm.networks.adm import blocks, norm
+from cm.networks.options import Runtime
+
+CPU = torch.device("cpu")
+Work = Callable[[], object]
+
+
+def plain_norm(
+    layer: norm.GroupNorm, x: torch.Tensor, mod: object = None, silu: bool = True
+) -> torch.Tensor:
+    return norm.plain_norm(x, layer.weight, layer.bias, mod, layer.groups, silu)
+
+
+WITHOUT = {
+    "after_enlarging": partial(mock.patch.object, blocks, "_MERGE_PIXELS", 2**62),
+    "cpu_attention": partial(mock.patch.object, attention, "_CPU_MATMUL_POSITIONS", 0),
+    "traced_norm": partial(mock.patch.object, norm.GroupNorm, "forward", plain_norm),
+}
+
+
+def passes(precision: str, compiled: bool = False) -> dict[str, Work]:
+    with common.live_trainer(**common.CASES["standard"]) as (_, learner, _):
+        model = Model(learner.plan.spec)
+    model.configure(Runtime(precision=precision), CPU)
+    if compiled:
+        model.compile_network()
+    x, sigma = torch.randn(16, *model.spec.shape), torch.ones(16)
+    return {
+        "training": lambda: model(x, sigma).x0.sum().backward(),
+        "sampling": torch.no_grad()(lambda: model(x, sigma)),
+    }
+
+
+def in_turns(path: str, precision: str, rounds: int) -> None:
+    ours, plain = (passes(precision, compiled=path == "traced_norm") for _ in range(2))
+    for what in ours:
+        times = common.interleaved(
+            {"with": ours[what], "without": WITHOUT[path]()(plain[what])}, rounds
+        )
+        common.report(path=path, what=what, speedup=times["without"] / times["with"])
+
+
+def allocator(precision: str, rounds: int) -> None:
+    """glibc's settings hold for a whole process, so each side gets its own."""
+    line = [sys.executable, __file__, "--precision", precision, "--rounds", str(rounds), "--alone"]
+    kept, returned = (
+        subprocess.check_output([*line, side]).split() for side in ("with", "without")
+    )
+    for what, fast, slow in zip(("training", "sampling"), kept, returned, strict=True):
+        common.report(path="mallopt", what=what, speedup=float(slow) / float(fast))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("paths", nargs="*", help=", ".join(["mallopt", *WITHOUT]))
+    parser.add_argument("--precision", default="auto", choices=("auto", "fp32", "bf16"))
+    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--alone", choices=("with", "without"), help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    torch.set_num_threads(1)
+    if args.alone == "without":
+        runtime._keep_freed_memory = lambda: None
+    if args.alone:
+        print(*common.interleaved(passes(args.precision), args.rounds).values())
+        return
+    common.report(
+        hardware=common.hardware(),
+        precision=runtime.precision(Runtime(precision=args.precision), CPU),
+    )
+    for path in args.paths or ["mallopt", *WITHOUT]:
+        if path == "mallopt":
+            allocator(args.precision, args.rounds)
+        else:
+            in_turns(path, args.precision, args.rounds)
+
+
+if __name__ == "__main__":
+    main()
