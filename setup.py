@@ -43,10 +43,10 @@ setup(
     install_requires=[
         "torch>=2.11",
         "numpy>=2",
-        "pillow>=10.1",
+        "pillow>=11.3",
         "blobfile>=4",
         "mpi4py>=4.1",
-        "filelock",
+        "filelock>=3.29",
     ],
     extras_require={**EXTRAS, "dev": [*TESTED_EXTRAS, *TOOLS]},
     entry_points={"console_scripts": ["cm = cm.cli.main:main"]},

@@ -1,9 +1,10 @@
 """Keeps a second live job out of a run's folder."""
 
+import errno
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 
 from filelock import FileLock, Timeout
 
@@ -12,39 +13,42 @@ from cm.errors import UserError
 
 _NAME = ".lock"
 _GRACE_SECONDS = 2
+_NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 BEAT_SECONDS = 5.0
 
 
 @contextmanager
 def holding(folder: str) -> Iterator[None]:
     """For rank 0. A killed job leaves nothing that needs clearing by hand."""
-    busy = UserError(
-        f"Another live job is training in {folder}. Stop it, or use another --out_dir."
-    )
+    busy = UserError(f"Another live job is writing to {folder}. Stop it, or use another --out_dir.")
     path = storage.join(storage.writable_folder(folder), _NAME)
-    if storage.is_remote(folder):
-        with _leased(path, busy):
-            yield
-        return
-    lock = FileLock(path)
+    with ExitStack() as stack:
+        if storage.is_remote(folder):
+            stack.enter_context(_leased(path, busy))
+        else:
+            stack.enter_context(_local(path, busy))
+            storage.remove_partial_files(folder)
+        yield
+
+
+def _local(path: str, busy: UserError) -> AbstractContextManager[object]:
+    # filelock's own fallback is a marker file, which a job killed on another host leaves for good.
+    lock = FileLock(path, fallback_to_soft=False)
     try:
-        lock.acquire(timeout=_GRACE_SECONDS)  # the ranks of a killed job may still be dying
+        return lock.acquire(timeout=_GRACE_SECONDS)  # the ranks of a killed job may still be dying
     except Timeout:
         raise busy from None
-    except (NotImplementedError, OSError):
-        log.warn(f"{folder} is on a file system without locks; do not start a second job in it.")
-    try:
-        storage.remove_partial_files(folder)
-        yield
-    finally:
-        lock.release()
+    except OSError as error:
+        if error.errno in _NO_LOCKS:
+            return _leased(path, busy)
+        log.warn(f"{path} cannot be locked ({error.strerror}); do not start a second job there.")
+        return nullcontext()
 
 
 @contextmanager
 def _leased(path: str, busy: UserError) -> Iterator[None]:
-    """Object stores have no locks, so a live job keeps rewriting a file that others watch."""
-    if storage.exists(path):
-        before = storage.read(path)
+    """Where there are no locks, a live job keeps rewriting a file that others watch."""
+    if storage.exists(path) and (before := storage.read(path)):
         for _ in range(6):
             time.sleep(BEAT_SECONDS / 2)
             if storage.exists(path) and storage.read(path) != before:
@@ -53,7 +57,7 @@ def _leased(path: str, busy: UserError) -> Iterator[None]:
 
     def beat() -> None:
         while not done.wait(BEAT_SECONDS):
-            with suppress(UserError):
+            with suppress(UserError, OSError):
                 storage.write(path, str(time.time_ns()).encode())
 
     storage.write(path, str(time.time_ns()).encode())
