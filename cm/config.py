@@ -1,33 +1,46 @@
 """Config files: flags as one flat JSON object or TOML table."""
 
 import json
+import re
 import tomllib
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-from cm import storage
+from cm import limits, storage
 from cm.errors import UserError, check_version
 from cm.flags import Size, spell
 
 FORMAT_VERSION = 2  # the newest; each file has the oldest that has all of its flags
+_PIPED = ("/dev/stdin", "/dev/fd/", "/proc/self/fd/")  # a shell has opened these, and feeds them
+# Each part of a dotted TOML key is a level, and costs tomllib more than the last.
+_DEEP_KEY = re.compile(rf"(?:\.[^.=,\n]*+){{{limits.CONFIG_DEPTH}}}")
 
 
 def read(path: str) -> dict[str, Any]:
     """The flags in a file."""
     if storage.isdir(path) or not storage.exists(path):
         raise UserError(f"--config {path} is not a file. Check the path.")
-    data = storage.read(path)
+    if path.startswith(_PIPED):
+        with open(path, "rb") as pipe:
+            data = pipe.read(limits.CONFIG_BYTES)
+    else:
+        data = storage.read(path, limits.CONFIG_BYTES)
 
     def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        names = [name for name, _ in pairs]
-        if twice := [name for name in names if names.count(name) > 1]:
+        if twice := [name for name, count in Counter(n for n, _ in pairs).items() if count > 1]:
             raise UserError(f"{path} sets {twice[0]} twice. Remove one.")
         return dict(pairs)
 
+    nested = UserError(f"{path} is nested too deeply. Give each flag a plain value or one list.")
     toml = path.lower().endswith(".toml")
     try:
         text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        if toml and _DEEP_KEY.search(text):
+            raise nested
         values = tomllib.loads(text) if toml else json.loads(text, object_pairs_hook=unique)
+    except RecursionError:
+        raise nested from None
     except UnicodeError as error:
         raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
     except ValueError as error:
@@ -36,6 +49,12 @@ def read(path: str) -> dict[str, Any]:
         raise UserError(f"{path} is not valid {kind}: {error}. Write it like {example}") from error
     if not isinstance(values, dict):
         raise UserError(f'{path} must hold one object of flags, like {{"lr": 0.001}}.')
+    for name, value in values.items():
+        inner = value if isinstance(value, list) else []
+        if isinstance(value, dict) or any(isinstance(item, list | dict) for item in inner):
+            raise UserError(
+                f"In {path}, {name} is nested. Give each flag a plain value or one list."
+            )
     check_version(path, values.pop("format_version", 1), FORMAT_VERSION)
     values.pop("command", None)
     return values

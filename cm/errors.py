@@ -4,11 +4,28 @@ import errno
 import importlib
 import re
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import ModuleType
 
 
 class UserError(Exception):
     """Bad input or a bad environment; the message names the cause and the mend."""
+
+
+class Unreadable(UserError):
+    """One bad file, which a run may skip."""
+
+
+@contextmanager
+def parsing(where: str, mend: str) -> Iterator[None]:
+    """Around a library that reads a user's file: damage can make those raise anything."""
+    try:
+        yield
+    except (UserError, MemoryError):
+        raise
+    except Exception as error:
+        raise Unreadable(f"{where} cannot be read ({first_line(error)}). {mend}") from error
 
 
 def require(module: str, extra: str, purpose: str) -> ModuleType:

@@ -52,6 +52,11 @@ def duration(seconds: float) -> str:
     return f"{minutes // 60}:{minutes % 60:02d}:{rest:02d}"
 
 
+def printable(text: str, encoding: str = "utf-8") -> str:
+    """With escapes for what `encoding` lacks, such as the bytes of a name that is not UTF-8."""
+    return text.encode(encoding, "backslashreplace").decode(encoding)
+
+
 def _is_new(text: str) -> bool:
     new = text not in state.said
     state.said.add(text)
@@ -59,11 +64,12 @@ def _is_new(text: str) -> bool:
 
 
 def _emit(text: str, *, warning: bool, every_rank: bool) -> None:
+    text = printable(text)
     for sink in state.copies:
         sink(text)
     if (state.rank == 0 or every_rank) and (warning or state.stdout):
         stream = sys.stderr if warning else sys.stdout
         # A closed terminal must not stop a save; one write keeps the ranks' lines whole.
         with suppress(OSError):
-            stream.write(text + "\n")
+            stream.write(printable(text, stream.encoding or "utf-8") + "\n")
             stream.flush()

@@ -4,14 +4,19 @@ import errno
 import os
 import shutil
 import uuid
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from typing import IO, Any
 
-from cm.errors import Unreachable, UserError, first_line, require
+from cm import limits, log
+from cm.errors import Unreachable, Unreadable, UserError, first_line, require
 
 _PARTIAL = ".partial-"
+# The waits between tries double, so that these come to seconds and to minutes.
+_FIRST_RETRIES, _LATER_RETRIES = 5, 15
+_answering: set[str] = set()
 
 
 def is_remote(path: str) -> bool:
@@ -19,20 +24,27 @@ def is_remote(path: str) -> bool:
 
 
 @cache
-def _blobs() -> Any:
+def _blobs(retries: int) -> Any:
     blobfile = require("blobfile", "s3", "A remote path")
     # By default blobfile retries for ever, which would hang the job, and leaves tokens on disk.
-    return blobfile.create_context(retry_limit=5, save_access_token_to_disk=False)
+    return blobfile.create_context(
+        retry_limit=retries,
+        save_access_token_to_disk=False,
+        log_callback=lambda _: log.warn("remote storage fails; trying again.", every_rank=True),
+    )
 
 
 @contextmanager
 def _remote(path: str) -> Iterator[Any]:
+    """A wrong address fails soon, but a bucket that has answered is given time to come back."""
     if not path.startswith(("s3://", "gs://", "az://", "https://")):
         raise UserError(f"{path} is no address that cm can use. Give an s3://, gs:// or az:// one.")
     if path.startswith("s3://"):
         require("boto3", "s3", "An s3:// path")
+    bucket = "/".join(path.split("/")[:3])
     try:
-        yield _blobs()
+        yield _blobs(_LATER_RETRIES if bucket in _answering else _FIRST_RETRIES)
+        _answering.add(bucket)
     except Exception as error:
         library = type(error).__module__.partition(".")[0]
         translated = isinstance(error, OSError) and error.errno is None  # no system call failed
@@ -41,6 +53,7 @@ def _remote(path: str) -> Iterator[Any]:
             and not translated
         ):
             raise
+        _answering.discard(bucket)  # or each step of winding up would wait as long again
         raise Unreachable(
             f"Cannot reach {path}: {first_line(error)}. Check the address and your credentials."
         ) from error
@@ -48,6 +61,11 @@ def _remote(path: str) -> Iterator[Any]:
 
 def absolute(path: str) -> str:
     return path.rstrip("/") if is_remote(path) else os.path.abspath(os.path.expanduser(path))
+
+
+def resolved(path: str) -> str:
+    """Without links."""
+    return path if is_remote(path) else os.path.realpath(path)
 
 
 def join(folder: str, *names: str) -> str:
@@ -118,27 +136,53 @@ def is_litter(name: str) -> bool:
 def walk(folder: str) -> list[str]:
     """Relative paths of the files below a folder, depth first and sorted, without litter."""
     found: list[str] = []
+    routes: Counter[str] = Counter()
 
     def visit(path: str, prefix: str, above: tuple[str, ...]) -> None:
-        if is_remote(path):
-            with _remote(path) as blobs:
-                entries = [(entry.name, entry.is_dir) for entry in blobs.scandir(path)]
-        else:
-            path = os.path.realpath(path)
-            if path in above:  # a link back up
-                return
-            with os.scandir(path) as scan:
-                entries = [(entry.name, entry.is_dir()) for entry in scan]
-        for name, is_folder in sorted(entries):
+        if path in above:  # a link back up
+            return
+        routes[path] += 1
+        if routes[path] > limits.ROUTES:
+            raise UserError(
+                f"Links below {folder} lead to {path} in over {limits.ROUTES:,} ways. Remove them."
+            )
+        check_depth(folder, prefix)
+        if len(found) > limits.IMAGES:
+            raise UserError(f"{folder} holds over {limits.IMAGES:,} files. Give a part of it.")
+        for name, is_folder in _entries(path):
             if is_litter(name):
                 continue
             if is_folder:
-                visit(join(path, name), f"{prefix}{name}/", (*above, path))
+                visit(resolved(join(path, name)), f"{prefix}{name}/", (*above, path))
             else:
                 found.append(prefix + name)
 
-    visit(folder, "", ())
+    visit(resolved(folder), "", ())
     return found
+
+
+def _entries(folder: str) -> list[tuple[str, bool]]:
+    """Each name, and whether it is a folder's. A link that leads nowhere counts as a file."""
+    if is_remote(folder):
+        with _remote(folder) as blobs:
+            return sorted((entry.name, entry.is_dir) for entry in blobs.scandir(folder))
+    with os.scandir(folder) as scan:
+        return sorted((e.name, os.path.isdir(e) if e.is_symlink() else e.is_dir()) for e in scan)
+
+
+def check_depth(container: str, name: str) -> None:
+    if name.count("/") > limits.FOLDER_DEPTH:
+        raise UserError(
+            f"{container} nests folders over {limits.FOLDER_DEPTH} deep, at {name[:60]}... "
+            "Flatten it."
+        )
+
+
+def check_plain(path: str) -> None:
+    """Opening a pipe blocks, a device may never end, and neither may be replaced."""
+    if os.path.exists(path) and not os.path.isfile(path):
+        kind = "a folder" if os.path.isdir(path) else "a pipe, socket or device"
+        raise Unreadable(f"{path} is {kind}, not a plain file. Use a file in its place.")
 
 
 @contextmanager
@@ -148,13 +192,18 @@ def reading(path: str) -> Iterator[IO[bytes]]:
         with _remote(path) as blobs, blobs.BlobFile(path, "rb", streaming=False) as file:
             yield file
     else:
+        check_plain(path)
         with open(path, "rb") as file:
             yield file
 
 
-def read(path: str) -> bytes:
+def read(path: str, most: int | None = None) -> bytes:
+    """A file of more than `most` bytes is refused."""
     with reading(path) as file:
-        return file.read()
+        data = file.read() if most is None else file.read(most + 1)
+    if most is not None and len(data) > most:
+        raise Unreadable(f"{path} is larger than {limits.amount(most)}. Check the path.")
+    return data
 
 
 @contextmanager
@@ -167,6 +216,7 @@ def writing(path: str, durable: bool = True) -> Iterator[IO[bytes]]:
         ):
             yield file
         return
+    check_plain(path)
     folder, name = split(path)
     partial = os.path.join(folder, f"{_PARTIAL}{uuid.uuid4().hex}")
     try:

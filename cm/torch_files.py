@@ -1,6 +1,7 @@
 """Reads torch files safely."""
 
 import argparse
+import os
 import pickle
 import warnings
 import zipfile
@@ -8,7 +9,7 @@ from typing import Any
 
 import torch
 
-from cm import storage
+from cm import limits, storage
 from cm.errors import UserError
 
 
@@ -18,7 +19,11 @@ def read(path: str) -> Any:
         raise UserError(f"{path} does not exist. Check the path.")
     try:
         with warnings.catch_warnings(action="ignore"), storage.reading(path) as file:
-            mapped = zipfile.is_zipfile(file) and not storage.is_remote(path)
+            zipped = zipfile.is_zipfile(file)
+            if zipped:
+                inflated = sum(member.file_size for member in zipfile.ZipFile(file).infolist())
+                limits.check_inflation(path, file.seek(0, os.SEEK_END), inflated)
+            mapped = zipped and not storage.is_remote(path)
             file.seek(0)
             with torch.serialization.safe_globals([argparse.Namespace]):  # a trainer's flags
                 state = torch.load(path if mapped else file, "cpu", weights_only=True, mmap=mapped)

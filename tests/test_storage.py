@@ -22,15 +22,23 @@ from tests.support import TINY, cli, difference, folder_of, script, train
 
 
 class Server:
-    """`gets` counts downloads. An upload whose name ends in `stall` hangs until it is dropped."""
+    """`gets` counts downloads. An upload whose name ends in `stall` hangs until it is dropped.
+
+    The next `failures` requests fail.
+    """
 
     def __init__(self, app):
         self.app, self.gets, self.stall, self.refuse = app, collections.Counter(), None, None
+        self.failures = 0
         self.stalled, self.drop = threading.Event(), threading.Event()
 
     def __call__(self, request, respond):
         path, method = request["PATH_INFO"], request["REQUEST_METHOD"]
         self.gets[path] += method == "GET"
+        if self.failures:
+            self.failures -= 1
+            respond("503 Service Unavailable", [])
+            return [b""]
         if self.refuse and method == "GET" and path.endswith(self.refuse):
             respond("403 Forbidden", [])
             return [b""]
@@ -124,6 +132,17 @@ def test_a_failed_download_is_not_taken_for_damage(server, bucket, monkeypatch):
     train(out_dir=f"{bucket}/run")
     monkeypatch.setattr(server, "refuse", "state000006.pt")
     cli("image_sample", model_path=f"{bucket}/run").refused("Cannot reach")
+
+
+def test_a_bucket_that_has_answered_is_given_time_to_come_back(server, bucket, monkeypatch):
+    monkeypatch.setattr("botocore.endpoint.time.sleep", lambda _: None)
+    monkeypatch.setattr(server, "failures", 10)
+    with pytest.raises(UserError, match="Cannot reach"):
+        storage.exists(f"{bucket}/file")
+    server.failures = 0
+    storage.write(f"{bucket}/file", b"kept")
+    server.failures = 10
+    assert storage.read(f"{bucket}/file") == b"kept"
 
 
 def test_a_file_made_from_remote_ones_does_not_lock_itself_out(bucket, monkeypatch):

@@ -99,7 +99,7 @@ def _mask(path: str, source: Source, spec: Spec) -> Tensor:
     masks = open_source(path, "--mask")
     if len(masks) > 1:
         raise UserError(f"--mask {path} holds {len(masks)} pictures. Give one, for all the inputs.")
-    pixels, (height, width, _) = masks.read(0), source.read(0).shape
+    pixels, (height, width, _) = masks.read(0, decode.WHOLE), source.read(0, decode.WHOLE).shape
     if pixels.shape[:2] not in ((height, width), spec.image_size):
         raise UserError(
             f"The mask is {pixels.shape[0]}x{pixels.shape[1]}, the picture {height}x{width}. "

@@ -1,17 +1,17 @@
 """Arrays in .npy and .npz files, mapped rather than read, so that their size doesn't matter."""
 
+import os
 import shutil
 import struct
 import zipfile
-import zlib
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from cm import storage
+from cm import limits, storage
 from cm.data.mirror import Mirror
-from cm.errors import UserError, first_line
+from cm.errors import UserError, parsing
 
 _IMAGE_KEYS = ("arr_0", "images", "x", "data")
 _LABEL_KEYS = ("arr_1", "labels", "y")
@@ -24,35 +24,33 @@ class Arrays:
         self.path, self._mirror, self._file = path, mirror, mirror.local(path)
         self._members: dict[str, zipfile.ZipInfo] = {}
         if path.lower().endswith(".npz"):
-            try:
-                with zipfile.ZipFile(self._file) as archive:
-                    self._members = {m.filename.removesuffix(".npy"): m for m in archive.infolist()}
-            except zipfile.BadZipFile as error:
-                raise UserError(f"{path} is damaged or not an .npz. Write it again.") from error
+            with parsing(path, "Write it again."), zipfile.ZipFile(self._file) as archive:
+                self._members = {m.filename.removesuffix(".npy"): m for m in archive.infolist()}
         self.names = list(self._members) or ["arr_0"]
 
     def __getitem__(self, name: str) -> NDArray[Any]:
-        try:
+        with parsing(self.path, "Save plain arrays with NumPy."):
             member = self._members.get(name)
             if member is None:
                 return _mapped(self._file, 0)
             if member.compress_type != zipfile.ZIP_STORED:
-                return _mapped(self._mirror.made(f"{self.path}/{name}", self._unpacker(member)), 0)
+                key = f"{self.path}/{name}"
+                return _mapped(self._mirror.made(key, lambda to: self._unpack(member, to)), 0)
             with open(self._file, "rb") as file:  # the data follows the member's own header
                 file.seek(member.header_offset + 26)
                 start = member.header_offset + 30 + sum(struct.unpack("<HH", file.read(4)))
-            return _mapped(self._file, start)
-        except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-            raise UserError(
-                f"{self.path} cannot be read ({first_line(error)}). Save plain arrays with NumPy."
-            ) from error
+            array = _mapped(self._file, start)
+            if array.nbytes > member.file_size:
+                raise ValueError(f"{name} is cut short")
+            return array
 
-    def _unpacker(self, member: zipfile.ZipInfo) -> Any:
-        def unpack(target: str) -> None:
-            with zipfile.ZipFile(self._file) as archive, storage.writing(target) as file:
-                shutil.copyfileobj(archive.open(member), file)
-
-        return unpack
+    def _unpack(self, member: zipfile.ZipInfo, target: str) -> None:
+        what = f"{member.filename} in {self.path}"
+        limits.check_inflation(what, member.compress_size, member.file_size)
+        mend = "Set TMPDIR to a larger disk, or save it without compression."
+        limits.check_room(os.path.dirname(target), member.file_size, what, mend)
+        with zipfile.ZipFile(self._file) as archive, storage.writing(target) as file:
+            shutil.copyfileobj(archive.open(member), file)
 
     def images(self) -> NDArray[Any]:
         """[N, H, W, C], uint8 or uint16."""
@@ -68,18 +66,22 @@ class Arrays:
         if images.ndim not in (3, 4) or not images.size:
             raise UserError(f"{self.path} has shape {images.shape}. Save images as [N, H, W, C].")
         if images.ndim == 3:
-            return images[..., None]
-        channels_first = images.shape[1] in (1, 3) and images.shape[3] > 4
-        return images.transpose(0, 2, 3, 1) if channels_first else images
+            images = images[..., None]
+        elif images.shape[1] in (1, 3) and images.shape[3] > 4:
+            images = images.transpose(0, 2, 3, 1)
+        if len(images) > limits.IMAGES:
+            raise UserError(f"{self.path} holds over {limits.IMAGES:,} images. Save a part of it.")
+        limits.check_picture(f"Each image of {self.path}", *images.shape[1:])
+        return images
 
-    def labels(self, count: int) -> NDArray[np.int64] | None:
+    def labels(self, count: int) -> NDArray[np.integer] | None:
         key = next((key for key in _LABEL_KEYS if key in self.names), None)
         if key is None:
             return None
         labels = self[key]
         if labels.dtype.kind not in "iu" or labels.size != count or labels.min() < 0:
             raise UserError(f"{key} in {self.path} must be {count} whole-number labels from 0 up.")
-        return np.array(labels, np.int64).ravel()
+        return np.array(labels).ravel()
 
 
 def _mapped(path: str, offset: int) -> NDArray[Any]:

@@ -4,12 +4,13 @@ import csv
 import io
 import posixpath
 import re
+import unicodedata
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
-from cm import storage
+from cm import limits, storage
 from cm.data import decode
 from cm.data.sources import listing
 from cm.errors import UserError
@@ -17,6 +18,8 @@ from cm.errors import UserError
 MODALITIES = ("t1", "t1ce", "t2", "flair")
 _VOLUMES = (".nii.gz", ".nii")
 _MASK_SUFFIX = re.compile(r"[_-](mask|seg|segmentation|gt|label)$", re.IGNORECASE)
+_DELIMITERS = ",;\t|"
+_HEADER = re.compile(rf'^(.*[{_DELIMITERS}])?[" ]*+img[" ]*+([{_DELIMITERS}].*)?$', re.I | re.M)
 _COMMENT = re.compile(r"#(?!N/A$|[A-Z/0]+[!?]$)")  # a spreadsheet's #REF! is a cell, not a comment
 
 
@@ -137,33 +140,58 @@ def _text(data: bytes, where: str) -> str:
     raise UserError(f"{where} is not text in a known encoding. Save it as CSV in UTF-8.")
 
 
+def _rows(where: str) -> Iterator[tuple[int, list[str]]]:
+    """Each row's first line number and cells."""
+    text = re.sub(r"\Asep=.\s*", "", _text(storage.read(where, limits.LIST_BYTES), where))
+    header = _HEADER.search(text.replace("\r", "\n"))
+    if header is None:
+        raise UserError(f"{where} lacks the header ,img,seg. Put it above the rows.")
+    delimiter = max(_DELIMITERS, key=header[0].count)
+    # Strict, or an unclosed quote would swallow the rows below; but spaces may follow a quote.
+    text = re.sub(rf'" +(?=[{delimiter}\r\n]|\Z)', '"', text)
+    reader = csv.reader(
+        io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True, strict=True
+    )
+    line = 1
+    try:
+        for row in reader:
+            yield line, [cell.strip() for cell in row]
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise UserError(
+            f"Line {line} of {where} is not valid CSV ({error}). Look for an unclosed quote."
+        ) from error
+
+
+def _composed(name: str) -> str:
+    """macOS keeps a letter and its accent apart, and most other systems join them."""
+    return unicodedata.normalize("NFC", name)
+
+
 def _listed(folder: str, name: str, files: set[str]) -> list[Case]:
     where = storage.join(folder, name)
-    text = re.sub(r"\Asep=.\s*", "", _text(storage.read(where), where))
-    header = next((line for line in text.splitlines() if line.strip(" ,;\t")), "")
-    reader = csv.reader(
-        io.StringIO(text, newline=None),
-        delimiter=max(",;\t", key=header.count),
-        skipinitialspace=True,
-    )
     columns: list[int | None] = []
+    composed = {_composed(file): file for file in files}
     cases = []
-    for row in reader:
-        cells = [cell.strip() for cell in row]
+    for line, cells in _rows(where):
         if not any(cells) or _COMMENT.match(cells[0]):
             continue
         if not columns:
             titles = [cell.lower() for cell in cells]
-            if "img" not in titles:
-                raise UserError(f"{where} must start with the header ,img,seg. Put it first.")
-            columns = [titles.index("img"), titles.index("seg") if "seg" in titles else None]
+            if max(titles.count("img"), titles.count("seg")) > 1:
+                raise UserError(f"Line {line} of {where} has a column's title twice. Remove one.")
+            if "img" in titles:  # what stands above the header is a title
+                columns = [titles.index("img"), titles.index("seg") if "seg" in titles else None]
             continue
         image, mask = (cells[c] if c is not None and c < len(cells) else "" for c in columns)
         image, mask = (p and posixpath.normpath(p.replace("\\", "/")) for p in (image, mask))
+        if not image:
+            raise UserError(f"Line {line} of {where} has nothing under img. Fill it in.")
+        image, mask = (p if p in files else composed.get(_composed(p), p) for p in (image, mask))
         for path in (image, mask) if mask else (image,):
             if path not in files:
                 raise UserError(
-                    f"Line {reader.line_num} of {where} names {path!r}, which is not below that "
+                    f"Line {line} of {where} names {path[:200]!r}, which is not below that "
                     "folder. Paths are relative to --data_dir."
                 )
         cases.append(Case(_stem(posixpath.basename(image)), (image,), mask or None))

@@ -2,10 +2,12 @@
 
 import posixpath
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from cm import limits
 from cm.errors import UserError
 
 Classes = tuple[tuple[str, ...], NDArray[np.int64]]
@@ -36,6 +38,19 @@ def from_paths(paths: Sequence[str], how: str, prefix_first: bool = False) -> Cl
     return _numbered(prefixes) if plausible else by_folder
 
 
+def from_numbers(labels: NDArray[Any], where: str) -> Classes:
+    """A class for every number from 0 to the highest."""
+    numeric = labels.dtype.kind in "biuf" and labels.ndim == 1
+    if not numeric or not ((labels >= 0) & (labels == np.floor(labels))).all():
+        raise UserError(f"The labels in {where} must be whole numbers from 0 up, one to an image.")
+    if labels.max() >= limits.CLASSES:
+        raise UserError(
+            f"{where} has the label {labels.max()}, which makes over {limits.CLASSES:,} classes. "
+            "Number the classes 0, 1, 2 and so on, or train with --class_cond False."
+        )
+    return tuple(map(str, range(int(labels.max()) + 1))), labels.astype(np.int64)
+
+
 def loose_file(paths: Sequence[str]) -> str | None:
     """An image that lies beside what would otherwise be class folders."""
     folders = _folders(paths)
@@ -54,6 +69,11 @@ def _prefixes(paths: Sequence[str]) -> list[str]:
 
 def _numbered(labels: Sequence[str], by_value: bool = False) -> Classes:
     names = sorted(set(labels))
+    if len(names) > limits.CLASSES:
+        raise UserError(
+            f"The files' names make {len(names):,} classes, and the limit is {limits.CLASSES:,}. "
+            "Group the files, or train with --class_cond False."
+        )
     if by_value and all(name.isdecimal() for name in names):
         names.sort(key=int)
     index = {name: number for number, name in enumerate(names)}

@@ -3,54 +3,73 @@
 Pixels are [H, W, C] arrays on the scale 0..255: uint8, or float32 where the file had 16 bits.
 """
 
-import io
 import math
 import warnings
-from typing import Any
+from contextlib import suppress
+from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageOps
+from PIL import Image
 
-from cm.data.options import PIXEL_LIMIT
-from cm.errors import UserError, first_line
+from cm import limits
+from cm.errors import Unreadable, UserError, parsing
 from cm.flags import Size
 
 Pixels = NDArray[Any]
-EXTENSIONS = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff", ".gif")
-_FORMATS = ("PNG", "JPEG", "WEBP", "BMP", "TIFF", "GIF")
+FIRST_EXTENSIONS = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff", ".gif")
+EXTENSIONS = (*FIRST_EXTENSIONS, ".avif", ".jfif", ".jpe", ".pbm", ".pgm", ".ppm", ".pnm")
+UNSUPPORTED = (".heic", ".heif", ".jxl", ".jp2", ".tga", ".exr", ".dcm")
+WHOLE = Size(limits.PIXELS, limits.PIXELS)
+_FORMATS = ("PNG", "JPEG", "WEBP", "BMP", "TIFF", "GIF", "AVIF", "PPM")
+_HUGE, _AMPLE = 100_000_000, Size(4096, 4096)
 _ORIENTATION = 0x0112
+_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
-# PIXEL_LIMIT is the guard; Pillow's own would warn just below it.
+# Pillow refuses twice its own limit, which is less than phones take, and has no other switch.
+if Image.MAX_IMAGE_PIXELS is not None:
+    Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, limits.PIXELS // 2)
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
-
-
-class Unreadable(UserError):
-    """One bad file, which a run may skip."""
 
 
 def is_image(name: str) -> bool:
     return name.lower().endswith(EXTENSIONS)
 
 
-def opened(data: bytes, name: str, at_least: Size | None = None) -> Image.Image:
-    """Decode and turn upright. With `at_least`, a JPEG is decoded at a fraction of its size."""
-    try:
-        image: Image.Image = Image.open(io.BytesIO(data), formats=_FORMATS)
-        if image.width * image.height > PIXEL_LIMIT:
-            raise Image.DecompressionBombError
-        if at_least is not None:
-            image.draft(None, (max(at_least),) * 2)
+def opened(file: IO[bytes], name: str, at_least: Size | None = None) -> Image.Image:
+    """Decode and turn upright.
+
+    A JPEG is decoded at a fraction of its size if that leaves `at_least`. Without `at_least`,
+    only a huge one is, which would take gigabytes.
+    """
+    with parsing(name, "Replace or remove it."):
+        try:
+            image = Image.open(file, formats=_FORMATS)
+        except Image.DecompressionBombError as error:
+            raise Unreadable(f"{name} has over {limits.PIXELS:,} pixels. Shrink it.") from error
+        except Image.UnidentifiedImageError as error:
+            raise ValueError("not a picture") from error
+        limits.check_picture(name, image.height, image.width)
+        if at_least is not None or image.width * image.height > _HUGE:
+            image.draft(None, (max(at_least or _AMPLE),) * 2)
         image.load()
-        if image.getexif().get(_ORIENTATION, 1) != 1:
-            image = ImageOps.exif_transpose(image)
-        return image
-    except Image.DecompressionBombError as error:
-        raise Unreadable(f"{name} has more than {PIXEL_LIMIT:,} pixels. Shrink it.") from error
-    except Exception as error:  # Pillow's decoders raise many types
-        unknown = isinstance(error, Image.UnidentifiedImageError)
-        cause = "not a picture" if unknown else first_line(error)
-        raise Unreadable(f"{name} cannot be read ({cause}). Replace or remove it.") from error
+        turn = _turn(image)
+        return image if turn is None else image.transpose(turn)
+
+
+def _turn(image: Image.Image) -> Image.Transpose | None:
+    """Not by exif_transpose, which also rewrites the other tags, and fails on a mistyped one."""
+    with suppress(Exception):  # damaged EXIF data says nothing, and the pixels are good
+        return _UPRIGHT.get(image.getexif().get(_ORIENTATION, 1))
+    return None
 
 
 def clean(image: Image.Image, name: str) -> Pixels:

@@ -4,8 +4,6 @@ from dataclasses import dataclass
 
 from cm.flags import flag
 
-PIXEL_LIMIT = 100_000_000
-
 
 @dataclass(frozen=True)
 class Data:

@@ -1,6 +1,5 @@
 """Reads a segmentation case as a stack of slices, and turns masks into images and back."""
 
-import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,11 +9,10 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from cm import storage
-from cm.data import decode
+from cm.data import decode, volumes
 from cm.data.cases import Case
-from cm.data.decode import Unreadable
 from cm.data.mirror import Mirror
-from cm.errors import first_line, require
+from cm.errors import Unreadable, parsing
 from cm.flags import Size
 
 Labels = NDArray[np.int32]
@@ -43,11 +41,11 @@ class Reader:
             if picture.mode.startswith("I") or picture.mode == "F":
                 return stretch(np.asarray(picture, np.float32))[None, :, :, None]
             return decode.clean(picture, self.where(case.images[0]))[None]
-        volumes = [self._volume(name) for name in case.images]
-        for name, volume in zip(case.images, volumes, strict=True):
-            if volume.shape != volumes[0].shape:
+        stacks = [self._volume(name, case) for name in case.images]
+        for name, stack in zip(case.images, stacks, strict=True):
+            if stack.shape != stacks[0].shape:
                 raise Unreadable(f"{self.where(name)} differs in size from {case.images[0]}.")
-        channels = [channel for volume in volumes for channel in np.moveaxis(volume, 3, 0)]
+        channels = [channel for stack in stacks for channel in np.moveaxis(stack, 3, 0)]
         return np.stack([stretch(channel) for channel in channels], axis=3)
 
     def mask(self, case: Case, shape: Sequence[int] | None, binary: bool) -> Mask:
@@ -56,7 +54,7 @@ class Reader:
         where, mode, palette = self.where(case.mask), "L", ()
         values: NDArray[Any]
         if case.mask.lower().endswith((".nii", ".gz")):
-            values = self._volume(case.mask)[..., 0]
+            values = self._volume(case.mask, case)[..., 0]
         else:
             picture = self._picture(case.mask)
             if picture.mode == "P":
@@ -83,27 +81,17 @@ class Reader:
         return Mask(values.astype(np.int32), mode, palette)
 
     def nifti(self, name: str) -> Any:
-        nibabel = require("nibabel", "nifti", "A NIfTI volume")
-        return nibabel.load(self._mirror.local(self.where(name)))
+        return volumes.opened(self._mirror.local(self.where(name)), self.where(name))
 
     def _picture(self, name: str) -> Image.Image:
-        return decode.opened(storage.read(self._mirror.local(self.where(name))), self.where(name))
+        where = self.where(name)
+        with parsing(where, "Replace it."), storage.reading(self._mirror.local(where)) as file:
+            return decode.opened(file, where, decode.WHOLE)
 
-    def _volume(self, name: str) -> NDArray[np.float32]:
-        """[S, H, W, C], sliced on the third axis."""
-        nibabel = require("nibabel", "nifti", "A NIfTI volume")
-        try:
-            values = np.nan_to_num(self.nifti(name).get_fdata(dtype=np.float32))
-            return values.reshape(*np.atleast_3d(values).shape[:3], -1).transpose(2, 0, 1, 3)
-        except (
-            OSError,
-            EOFError,
-            ValueError,
-            zlib.error,
-            nibabel.filebasedimages.ImageFileError,
-        ) as error:
-            cause = first_line(error)
-            raise Unreadable(f"{self.where(name)} cannot be read ({cause}). Replace it.") from error
+    def _volume(self, name: str, case: Case) -> NDArray[np.float32]:
+        """[S, H, W, C], laid out as the case's first volume, and sliced on its third axis."""
+        first = self.nifti(case.images[0]) if case.is_volume else None
+        return volumes.voxels(self.nifti(name), self.where(name), first).transpose(2, 0, 1, 3)
 
 
 def _spelt(shape: Sequence[int]) -> str:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from cm import dist_util, storage
+from cm import dist_util, limits, storage
 from cm.data import cases as layouts
 from cm.data import decode, scans
 from cm.data.cases import Case
@@ -17,8 +17,6 @@ from cm.data.mirror import Mirror
 from cm.data.options import Data, Scans
 from cm.errors import UserError
 from cm.flags import Size
-
-_MOST_LABELS = 64
 
 
 @dataclass(frozen=True)
@@ -125,7 +123,7 @@ class Masks(Dataset):
 
 def _labels(cases: Sequence[Case], seen: Sequence[_Seen]) -> tuple[int, ...]:
     values = sorted({value for case in seen for value in case.values})
-    if len(values) > _MOST_LABELS:
+    if len(values) > limits.MASK_VALUES:
         worst = max(zip(seen, cases, strict=True), key=lambda pair: len(pair[0].values))[1]
         raise UserError(
             f"The masks have {len(values)} distinct values, as {worst.mask} shows: they were "

@@ -1,28 +1,32 @@
 """Numbered pictures, whatever holds them: a folder, a zip, arrays or one file."""
 
 import hashlib
+import io
 import json
 import os
 import posixpath
+import threading
 import zipfile
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from importlib import resources
+from typing import IO
 
 import numpy as np
 
-from cm import dist_util, storage
+from cm import dist_util, limits, log, storage
 from cm.data import classes, decode
 from cm.data.arrays import Arrays
 from cm.data.classes import Classes
-from cm.data.decode import Pixels, Unreadable
+from cm.data.decode import Pixels
 from cm.data.mirror import Mirror
-from cm.errors import UserError, first_line
+from cm.errors import Unreadable, UserError, parsing
 from cm.flags import Size
 
 DEMO = str(resources.files("cm.data") / "digits.npz")
+_LABELS = "dataset.json"
 
 
 class Source(ABC):
@@ -71,43 +75,49 @@ class Files(Source):
     def __init__(self, folder: str, names: Sequence[str], mirror: Mirror) -> None:
         self.path, self.names, self._mirror = folder, names, mirror
 
-    def data(self, name: str) -> bytes:
-        return storage.read(self._mirror.local(storage.join(self.path, name)))
+    def open(self, name: str) -> AbstractContextManager[IO[bytes]]:
+        return storage.reading(self._mirror.local(storage.join(self.path, name)))
 
     def read(self, index: int, at_least: Size | None = None) -> Pixels:
         where = self.where(index)
-        try:
-            data = self.data(self.names[index])
-        except (OSError, zipfile.BadZipFile, zlib.error, RuntimeError) as error:
-            raise Unreadable(
-                f"{where} cannot be read ({first_line(error)}). Replace it."
-            ) from error
-        return decode.clean(decode.opened(data, where, at_least), where)
+        with parsing(where, "Replace it."), self.open(self.names[index]) as file:
+            return decode.clean(decode.opened(file, where, at_least), where)
 
 
 class Zip(Files):
     def __init__(self, path: str, mirror: Mirror) -> None:
-        try:
+        with parsing(path, "Pack it again."):
             self._archive = zipfile.ZipFile(mirror.local(path))
-        except zipfile.BadZipFile as error:
-            raise UserError(f"{path} is damaged or not a zip. Pack it again.") from error
-        names = [
-            name
-            for name in self._archive.namelist()
-            if decode.is_image(name) and not any(map(storage.is_litter, name.split("/")))
-        ]
+        # In early releases of Python 3.12 and 3.13, threads move each other's place in the file.
+        self._turn = threading.Lock()
+        listed = self._archive.namelist()
+        names = _pictures(
+            path, [name for name in listed if not any(map(storage.is_litter, name.split("/")))]
+        )
+        for name in names:
+            storage.check_depth(path, name)
         super().__init__(path, sorted(names, key=lambda name: name.split("/")), mirror)
 
-    def data(self, name: str) -> bytes:
-        return self._archive.read(name)
+    def open(self, name: str) -> AbstractContextManager[IO[bytes]]:
+        info = self._archive.getinfo(name)
+        limits.check_member(f"{name} in {self.path}", info.compress_size, info.file_size)
+        with self._turn, self._archive.open(info) as member:
+            # Without a size, zipfile inflates a gigabyte before it notices a false header.
+            return io.BytesIO(member.read(info.file_size))
 
     def classes(self, how: str = "auto", prefix_first: bool = False) -> Classes | None:
         """NVIDIA's EDM archives number their folders, and keep labels in dataset.json."""
-        if how == "auto" and "dataset.json" in self._archive.namelist():
-            with suppress(ValueError, KeyError, TypeError):
-                listed = dict(json.loads(self.data("dataset.json"))["labels"] or ())
-                return _counted(np.array([listed[n] for n in self.names])) if listed else None
-        return super().classes(how, prefix_first)
+        if how != "auto" or _LABELS not in self._archive.namelist():
+            return super().classes(how, prefix_first)
+        where = storage.join(self.path, _LABELS)
+        with parsing(where, "Pack it again."), self.open(_LABELS) as file:
+            try:
+                listed = dict(json.load(file)["labels"] or ())
+                labels = np.array([listed[name] for name in self.names]) if listed else None
+            except (ValueError, KeyError, TypeError):  # it may be another program's file
+                log.warn(f"{where} is passed over: it does not give every picture a label.")
+                return super().classes(how, prefix_first)
+        return None if labels is None else classes.from_numbers(labels, where)
 
 
 class Stack(Source):
@@ -124,11 +134,7 @@ class Stack(Source):
         if how != "auto":
             raise UserError(f"--labels {how} needs files; {self.path} keeps its labels in arr_1.")
         labels = self.arrays.labels(len(self))
-        return None if labels is None else _counted(labels)
-
-
-def _counted(labels: Pixels) -> Classes:
-    return tuple(map(str, range(int(labels.max()) + 1))), labels.astype(np.int64)
+        return None if labels is None else classes.from_numbers(labels, self.path)
 
 
 def open_source(path: str, flag: str, mirror: Mirror | None = None) -> Source:
@@ -137,7 +143,7 @@ def open_source(path: str, flag: str, mirror: Mirror | None = None) -> Source:
     names = dist_util.from_rank0(lambda: listing(path, flag))
     source: Source
     if names is not None:
-        source = Files(path, [name for name in names if decode.is_image(name)], mirror)
+        source = Files(path, _pictures(path, names), mirror)
     elif decode.is_image(path):
         source = Files(posixpath.dirname(path), [os.path.basename(path)], mirror)
     elif path.lower().endswith(".zip"):
@@ -154,6 +160,15 @@ def open_source(path: str, flag: str, mirror: Mirror | None = None) -> Source:
         mend = f"To use {packed[0]}, name that file itself." if packed else "Check the path."
         raise UserError(f"{flag} {path} holds no pictures ({kinds}). {mend}")
     return source
+
+
+def _pictures(container: str, names: Sequence[str]) -> list[str]:
+    if others := [name for name in names if name.lower().endswith(decode.UNSUPPORTED)]:
+        log.warn(
+            f"{len(others)} picture(s) in {container}, such as {others[0]}, are left out, because "
+            "cm does not read their format. Convert them to PNG or JPEG."
+        )
+    return [name for name in names if decode.is_image(name)]
 
 
 def listing(path: str, flag: str) -> list[str] | None:

@@ -64,6 +64,10 @@ def _picture(labels: NDArray[np.int32], spec: Spec) -> Image.Image:
 
 
 def _write_nifti(path: str, slices: NDArray[Any], source: Any) -> None:
-    volume = type(source)(slices.transpose(1, 2, 0).reshape(source.shape[:3]), source.affine)
-    volume.header.set_xyzt_units(*source.header.get_xyzt_units())
+    """With the scan's header, so that every viewer puts the two in one place."""
+    values = slices.transpose(1, 2, 0).reshape(source.shape[:3])
+    volume = type(source)(values, source.affine, source.header, dtype=values.dtype)
+    volume.header.set_intent("none")
+    volume.header["cal_min"] = volume.header["cal_max"] = 0  # the scan's display range
+    volume.header.extensions.clear()
     storage.write(path, gzip.compress(volume.to_bytes(), compresslevel=3, mtime=0))

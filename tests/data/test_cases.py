@@ -21,12 +21,14 @@ LIST = ",img,seg\n0,Data/é1.jpg,Truth/a.png\n1,Data/b c.jpg,Truth/b.png\n"
     [
         LIST.encode(),
         LIST.encode("gbk"),
+        LIST.replace("é", "e\u0301").encode(),
         LIST.encode("utf-16"),
         LIST.replace(",", ";")
         .replace("/", "\\")
         .replace("\n", "\r\n;;\r\n\r\n")
         .encode("utf-8-sig"),
         ("# exported\n" + LIST.replace("\n0,", "\n#REF!,")).encode(),
+        ("Lesions, part 1, 2016\n\n" + LIST.replace(",", "\t").replace("img", "IMG")).encode(),
         ("sep=;\n" + LIST.replace(",", ";")).encode(),
         '"seg","img"\r"Truth/a.png", "./Data/é1.jpg"\r"Truth/b.png","Data/b c.jpg"'.encode(),
     ],
@@ -42,6 +44,24 @@ def test_the_list_reads_as_a_spreadsheet_saves_it(data, part):
     ]
     with pytest.raises(UserError, match=r"Line 2 .*gone\.jpg"):
         cases.find(str(root), "ISIC", False)
+
+
+@pytest.mark.parametrize(
+    "text, said",
+    [
+        (',img,seg\n0,a.png,"a.png\n1,b.png,b.png\n', "Line 2 .*unclosed quote"),
+        (',img,seg\n"0,a.png,a.png\n' + "1,b.png,b.png\n" * 20_000, "Line 2 .*unclosed quote"),
+        (",img,seg\n0,,a.png\n", "Line 2 .*nothing under img"),
+        ("0,a.png,a.png\n", "lacks the header"),
+        ("img,seg,seg\na.png,a.png,b.png\n", "twice"),
+    ],
+    ids=["quote", "quote in a long list", "no image", "no header", "two columns"],
+)
+def test_a_broken_list_is_refused(text, said):
+    root = folder_of("isic", ["a.png", "b.png"])
+    (root / "list.csv").write_text(text)
+    with pytest.raises(UserError, match=said):
+        cases.find(str(root), "", True)
 
 
 def test_files_pair_by_name_and_faults_are_named():

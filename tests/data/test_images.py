@@ -2,10 +2,13 @@
 
 import io
 import json
+import os
 import shutil
 import struct
+import time
 import zipfile
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +16,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from PIL import Image
+from PIL import Image, ImageOps
 
 from cm.data import classes, decode
 from cm.data.dataset import shuffled
@@ -41,6 +44,10 @@ def first(path, size=(16, 24)):
 RGB, GREY = picture(size=(16, 24)), picture(size=(16, 24), channels=1)
 UPRIGHT = Image.Exif()
 UPRIGHT[0x0112] = 6
+# Upright as above, but with the resolution as text where a fraction belongs.
+MISTYPED = b"Exif\0\0II*\0" + struct.pack(
+    "<IHHHIIHHI4sI", 8, 2, 0x112, 3, 1, 6, 0x11A, 2, 3, b"72", 0
+)
 PALETTE = RGB.quantize(64)
 
 
@@ -48,6 +55,16 @@ PALETTE = RGB.quantize(64)
     "name, image, clean, options, levels",
     [
         *((f"a.{kind}", RGB, RGB, {}, 0) for kind in ("PNG", "Bmp", "tif", "TIFF")),
+        ("a.ppm", RGB, RGB, {}, 0),
+        ("a.pgm", GREY, GREY, {}, 0),
+        ("a.jfif", RGB, RGB, {"quality": 100, "subsampling": 0}, 4),
+        *(
+            (name, RGB, RGB, {"format": "AVIF", "quality": 100, "subsampling": "4:4:4"}, 4)
+            for name in ("a.avif", "avif.jpg")
+        ),
+        ("bad-exif.png", RGB, RGB, {"exif": b"garbage"}, 0),
+        ("bad-exif.webp", RGB, RGB, {"exif": b"garbage", "lossless": True}, 0),
+        ("mistyped.png", RGB.rotate(90, expand=True), RGB, {"exif": MISTYPED}, 0),
         ("a.WEBP", RGB, RGB, {"lossless": True}, 0),
         ("a.JPeG", RGB, RGB, {"quality": 100, "subsampling": 0}, 4),
         ("a.gif", PALETTE, PALETTE.convert("RGB"), {}, 0),
@@ -87,6 +104,39 @@ def test_a_file_gives_what_its_clean_equivalent_gives(name, image, clean, option
     image.save(name, **options)
     clean.save("clean.png")
     np.testing.assert_allclose(first(name), first("clean.png"), atol=levels / 127.5 + 1e-6)
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_each_orientation_is_undone_as_pillow_does(orientation):
+    (exif := Image.Exif())[0x0112] = orientation
+    RGB.save("a.png", exif=exif)
+    upright = ImageOps.exif_transpose(Image.open("a.png"))
+    np.testing.assert_array_equal(open_source("a.png", "").read(0), upright)
+
+
+def test_pictures_in_a_format_that_is_not_read_are_counted(capsys):
+    (folder_of("set", ["a.png"]) / "b.HEIC").write_bytes(b"")
+    assert len(dataset("set")) == 1
+    assert "1 picture(s)" in capsys.readouterr().err
+
+
+def test_threads_take_turns_at_a_zip(monkeypatch):
+    """Python 3.12.3 skips a member's extra field from wherever the last thread left the file."""
+
+    def seek(self, offset, whence=0):
+        time.sleep(0.001)
+        self._pos = self._file.seek(offset, whence)
+
+    def open_like_3_12(self, *arguments, opened=zipfile.ZipFile.open):
+        member = opened(self, *arguments)
+        seek(member._fileobj, 0, os.SEEK_CUR)
+        return member
+
+    shutil.make_archive("set", "zip", folder_of("set", [f"{i:02d}.png" for i in range(32)]))
+    monkeypatch.setattr(zipfile.ZipFile, "open", open_like_3_12)
+    with ThreadPoolExecutor(8) as pool:
+        read = list(pool.map(open_source("set.zip", "").read, range(32)))
+    np.testing.assert_array_equal(read, [picture(seed) for seed in range(32)])
 
 
 def test_sixteen_bits_keep_their_range():
@@ -164,11 +214,11 @@ def test_edm_archives_take_labels_from_their_list():
 
 def test_a_huge_picture_is_refused_from_its_header():
     picture().save(data := io.BytesIO(), "PNG")
-    header = b"IHDR" + struct.pack(">II", 12000, 12000) + data.getvalue()[24:29]
+    header = b"IHDR" + struct.pack(">II", 16000, 16000) + data.getvalue()[24:29]
     Path("huge.png").write_bytes(
         data.getvalue()[:12] + header + struct.pack(">I", zlib.crc32(header)) + data.getvalue()[33:]
     )
-    with pytest.raises(UserError, match=r"huge\.png has more than 100,000,000"):
+    with pytest.raises(UserError, match=r"huge\.png has over 250,000,000"):
         dataset("huge.png")
 
 

@@ -1,0 +1,72 @@
+"""Every limit on input. docs/limits.md has the table."""
+
+import os
+import shutil
+
+from cm.errors import Unreadable, UserError
+
+GB = 10**9
+
+# Files
+PIXELS = 250_000_000
+ASPECT = 500
+VOXELS = 1_000_000_000
+CHANNELS = 1024
+IMAGES = 20_000_000
+CLASSES = 100_000
+MASK_VALUES = 64
+MEMBER_BYTES = GB
+INFLATION = 500
+LIST_BYTES = 200_000_000
+CONFIG_BYTES = 1_000_000
+CONFIG_DEPTH = 100
+FOLDER_DEPTH = 100
+ROUTES = 1000
+
+
+def check_picture(name: str, height: int, width: int, channels: int = 1) -> None:
+    """Call with a header's numbers, before decoding."""
+    if height * width > PIXELS:
+        raise Unreadable(f"{name} has over {PIXELS:,} pixels. Shrink it.")
+    if max(height, width) > ASPECT * min(height, width):
+        raise Unreadable(
+            f"{name} is {height}x{width}: one side is over {ASPECT} times the other. Crop it."
+        )
+    if channels > CHANNELS:
+        raise Unreadable(
+            f"{name} has {channels:,} channels, and the limit is {CHANNELS:,}. "
+            "Check the order of its axes."
+        )
+
+
+def check_member(name: str, packed: int, inflated: int) -> None:
+    """For a file in a zip, which is inflated in memory."""
+    if inflated > min(MEMBER_BYTES, max(MEMBER_BYTES // 10, INFLATION * packed)):
+        raise Unreadable(
+            f"{name} would inflate from {amount(packed)} to {amount(inflated)}, which is past the "
+            "limit. Remove it, or unpack the zip."
+        )
+
+
+def check_inflation(name: str, packed: int, inflated: int) -> None:
+    """For arrays and tensors, which may be of any size, but do not pack as a bomb does."""
+    if inflated > max(MEMBER_BYTES, INFLATION * packed):
+        raise Unreadable(
+            f"{name} would inflate to {amount(inflated)}, over {INFLATION} times its packed size. "
+            "If that is right, save it without compression."
+        )
+
+
+def check_room(folder: str, needed: int, what: str, mend: str) -> None:
+    """`folder` is local, and need not exist yet."""
+    while not os.path.exists(folder):
+        folder = os.path.dirname(folder)
+    if needed > (free := shutil.disk_usage(folder).free):
+        raise UserError(
+            f"{what} would take {amount(needed)}, but {folder} has {amount(free)} free. {mend}"
+        )
+
+
+def amount(count: int) -> str:
+    """Bytes, for a message."""
+    return f"{count / GB:,.1f} GB" if count >= GB else f"{count / 10**6:,.1f} MB"

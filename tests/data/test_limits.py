@@ -1,0 +1,181 @@
+"""Absurd and broken input gets one message, soon, and in little memory."""
+
+import io
+import json
+import os
+import resource
+import struct
+import sys
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from cm import storage
+from cm.data.sources import open_source
+from cm.errors import UserError
+from tests import support
+from tests.support import NET, Result, folder_of, picture, words
+
+# One process tries every line, which spares their start-up. Each has its own alarm.
+PROGRAM = """
+import json, signal, sys
+from tests.support import cli
+for name, line in json.load(open("lines.json")):
+    signal.alarm(60)
+    print("result", json.dumps(vars(cli(name, *line))), flush=True)
+"""
+
+
+def capped(lines):
+    """The results of (script, flags) lines, with 2 GB and 60 CPU seconds for all together."""
+
+    def cap():
+        resource.setrlimit(resource.RLIMIT_DATA, (2 << 30, 2 << 30))
+        resource.setrlimit(resource.RLIMIT_CPU, (60, 60))
+
+    Path("lines.json").write_text(json.dumps([(name, words(**flags)) for name, flags in lines]))
+    done = support.launch([sys.executable, "-c", PROGRAM], preexec_fn=cap)
+    results = [line[7:] for line in done.out.splitlines() if line.startswith("result ")]
+    assert len(results) == len(lines), f"{lines[len(results)]} ended it: {done}"
+    return [Result(**json.loads(result)) for result in results]
+
+
+def assert_refused(cases):
+    """Each case is a script, its flags, and words that the message must have."""
+    wrong = []
+    for (name, flags, said), result in zip(cases, capped([c[:2] for c in cases]), strict=True):
+        try:
+            result.refused(said)
+        except AssertionError:
+            wrong.append(f"{name} {flags} should say {said!r}: {result.err[-400:]}")
+    assert not wrong, "\n".join(wrong)
+
+
+def training(said, **flags):
+    return "image_train", NET | {"total_training_steps": 1} | flags, said
+
+
+def packed(path, members):
+    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, data in members.items():
+            archive.writestr(name, data)
+
+
+def claim_size(path, size):
+    """Make the directory of a zip say that its last member inflates to `size`."""
+    data = bytearray(Path(path).read_bytes())
+    struct.pack_into("<I", data, data.rindex(b"PK\x01\x02") + 24, size)
+    Path(path).write_bytes(data)
+
+
+def test_data_past_a_limit_is_refused():
+    picture().save(png := io.BytesIO(), "PNG")
+    pixels = np.zeros((4, 8, 8, 3), np.uint8)
+    Image.new("L", (1_000_000, 1)).save("thread.png")
+    np.save("threads.npy", np.zeros((2, 1, 100_000), np.uint8))
+    np.save("channels.npy", np.zeros((2, 8, 8, 5000), np.uint8))
+    np.savez("dates.npz", pixels, np.array([20240101, 20240102] * 2))
+    np.savez("top.npz", pixels, np.array([2**64 - 1] * 4, np.uint64))
+    labels = json.dumps({"labels": [["a.png", 10**12]]})
+    packed("labels.zip", {"a.png": png.getvalue(), "dataset.json": labels})
+    packed("nested.zip", {"a.png": png.getvalue(), "dataset.json": "[" * 100_000})
+    packed("deep.zip", {"a/" * 500 + "a.png": png.getvalue()})
+    packed("bomb.zip", {"a.png": png.getvalue()})
+    claim_size("bomb.zip", 4 * 10**9)
+    np.savez_compressed("bomb.npz", pixels)
+    claim_size("bomb.npz", 4 * 10**9)
+    folder_of("deep", ["a/" * 150 + "a.png"])
+    for level in range(40):  # 2**40 routes to the last folder
+        Path(f"maze/{level}").mkdir(parents=True)
+        for name in "ab":
+            Path(f"maze/{level}/{name}").symlink_to(f"../{level + 1}")
+    Path("piped").mkdir()
+    pipes = ("pipe.png", "pipe.zip", "pipe.npz", "pipe.npy", "pipe.pt", "pipe.json", "piped/a.png")
+    for name in pipes:
+        os.mkfifo(name)
+    Path("endless.png").symlink_to("/dev/zero")
+    Path("loop").mkdir()
+    Path("loop/a.png").symlink_to("a.png")
+    data = {
+        "thread.png": "500 times",
+        "threads.npy": "500 times",
+        "channels.npy": "5,000 channels",
+        "dates.npz": "20240102",
+        "top.npz": "100,000 classes",
+        "labels.zip": "100,000 classes",
+        "nested.zip": "dataset.json",
+        "deep.zip": "100 deep",
+        "bomb.zip": "4.0 GB",
+        "bomb.npz": "4.0 GB",
+        "deep": "100 deep",
+        "maze": "1,000 ways",
+        "loop": "a.png",
+    } | dict.fromkeys((*pipes[:4], "piped", "endless.png"), "not a plain file")
+    assert_refused(
+        [
+            *(training(said, data_dir=path) for path, said in data.items()),
+            training("not a plain file", config="pipe.json"),
+            ("image_sample", {"model_path": "pipe.pt"}, "not a plain file"),
+        ]
+    )
+
+
+def test_configs_past_a_limit_are_refused():
+    texts = {
+        "lists.json": ('{"lr":' + "[" * 100_000 + "]" * 100_000 + "}", "nested"),
+        "some.json": ('{"channel_mult":' + "[" * 400 + "1" + "]" * 400 + "}", "nested"),
+        "lists.toml": ("lr = " + "[" * 100_000 + "]" * 100_000, "nested"),
+        "dots.toml": ("a." * 100_000 + "a = 1", "nested"),
+        "table.toml": ("[training]\nlr = 1", "training is nested"),
+        "large.json": (" " * 2_000_000 + "{}", "larger than 1.0 MB"),
+        "many.json": (json.dumps({f"k{i}": 0 for i in range(70_000)}), "no flag --k0"),
+        "digits.json": ('{"seed": ' + "9" * 5000 + "}", "not valid JSON"),
+    }
+    for name, (text, _) in texts.items():
+        Path(name).write_text(text)
+    assert_refused([training(said, config=name) for name, (_, said) in texts.items()])
+
+
+def test_a_config_may_come_through_a_shells_pipe():
+    read, write = os.pipe()
+    os.write(write, b'{"lr": "fast"}')
+    os.close(write)
+    support.attempt(config=f"/dev/fd/{read}").refused("--lr takes a number")
+    os.close(read)
+
+
+def test_a_phones_largest_picture_trains_in_little_memory():
+    Image.new("L", (16320, 12240), 90).save("phone.jpg")
+    (result,) = capped([("image_train", support.TINY | {"data_dir": "phone.jpg", "image_size": 8})])
+    result.ok()
+
+
+def test_links_are_followed_but_not_in_circles():
+    root = folder_of("set", ["a/0.png"])
+    folder_of("elsewhere", ["1.png"])
+    (root / "b").symlink_to("../elsewhere")
+    (root / "a/up").symlink_to("..")
+    assert storage.walk(str(root)) == ["a/0.png", "b/1.png"]
+
+
+@pytest.mark.parametrize("name", ["set.zip", "set.npz", "set.npy"])
+def test_an_archive_damaged_anywhere_gives_a_message_or_its_pictures(name):
+
+    pixels = np.stack([picture(seed, (4, 4)) for seed in range(2)])
+    picture().save(png := io.BytesIO(), "PNG")
+    packed("set.zip", {"a.png": png.getvalue()})
+    np.savez_compressed("set.npz", pixels, np.array([0, 1]))
+    np.save("set.npy", pixels)
+    whole, refused = Path(name).read_bytes(), 0
+    for place in range(0, len(whole), 3):
+        Path(name).write_bytes(whole[:place] + bytes([whole[place] ^ 0x55]) + whole[place + 1 :])
+        try:
+            source = open_source(name, "--data_dir")
+            source.classes()
+            assert source.read(0).ndim == 3
+        except UserError:
+            refused += 1
+    assert refused > 10
