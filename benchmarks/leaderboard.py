@@ -93,7 +93,7 @@ class Board:
         scores = {f"fd_{k}": fashion.distance(self.out, file) for k, file in files.items()}
         common.report(method=name, updates=saved[-1], **scores)
         shown = [np.load(files[k])["arr_0"][:10] for k in (1, max(files))]
-        write_grid(str(self.out / f"{name}.png"), np.concatenate(shown), 20)
+        write_grid(str(self.out / f"{name}.png"), np.concatenate(shown), "grid", 20)
 
 
 def main() -> None:

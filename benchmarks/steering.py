@@ -101,7 +101,7 @@ def subject(out: Path, teacher: Path) -> None:
             drift_of_other_classes=float((after - rest).square().mean().sqrt()),
         )
         rows.append(torch.cat([tuned[:5], after[:9]]))
-    write_grid(str(out / "subject.png"), to_bytes(torch.cat(rows)), 14)
+    write_grid(str(out / "subject.png"), to_bytes(torch.cat(rows)), "grid", 14)
 
 
 def main() -> None:

@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from cm import dist_util, log, storage
+from cm import dist_util, guard, log, storage
 from cm.checkpoints import loading
 from cm.checkpoints.options import ClassifierSource, Source
 from cm.commands import models
@@ -32,6 +32,7 @@ from cm.planning.facts import TrainCommand
 from cm.planning.options import GROUPS
 from cm.planning.settings import Settings
 from cm.planning.usage import Usage
+from cm.purposes import Purpose
 from cm.training import run
 
 Label = Any
@@ -177,11 +178,14 @@ def train(
 
 
 def save_grid(images: Any, path: str | os.PathLike[str]) -> None:
-    """Write PIL images, or [B, C, H, W] in [-1, 1], as one PNG."""
-    x = items.pictures(images, "images")
-    dist_util.from_rank0(
-        lambda: outputs.write_grid(storage.absolute(os.fspath(path)), outputs.to_bytes(x))
-    )
+    """Write PIL images, or [B, C, H, W] in [-1, 1], as one PNG. It replaces only a grid."""
+    x, target = items.pictures(images, "images"), storage.absolute(os.fspath(path))
+
+    def write() -> None:
+        guard.check([(target, Purpose.GRID)], flag="path")
+        outputs.write_grid(target, outputs.to_bytes(x), Purpose.GRID)
+
+    dist_util.from_rank0(write)
 
 
 def _settings(groups: Sequence[type], values: dict[str, Any]) -> Settings:

@@ -22,6 +22,7 @@ CONFIG_BYTES = 1_000_000
 CONFIG_DEPTH = 100
 FOLDER_DEPTH = 100
 ROUTES = 1000
+SKIPPED_IN_A_ROW = 100
 
 
 def check_picture(name: str, height: int, width: int, channels: int = 1) -> None:
@@ -55,6 +56,11 @@ def check_inflation(name: str, packed: int, inflated: int) -> None:
             f"{name} would inflate to {amount(inflated)}, over {INFLATION} times its packed size. "
             "If that is right, save it without compression."
         )
+
+
+def most_skipped(count: int) -> int:
+    """Of `count` pictures: a tenth, or in a small set ten, though no more than half."""
+    return max(count // 10, min(10, count // 2))
 
 
 def check_room(folder: str, needed: int, what: str, mend: str) -> None:

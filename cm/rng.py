@@ -20,7 +20,8 @@ _ROUNDS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB))
 
 def derive(seed: int, purpose: str) -> int:
     """A 63-bit seed for one purpose."""
-    digest = hashlib.blake2b(f"{seed}/{purpose}".encode(), digest_size=8).digest()
+    key = f"{seed}/{purpose}".encode(errors="surrogateescape")  # a file's name may be any bytes
+    digest = hashlib.blake2b(key, digest_size=8).digest()
     return int.from_bytes(digest, "little") >> 1
 
 

@@ -4,8 +4,9 @@ import errno
 import os
 import shutil
 import uuid
-from collections import Counter
-from collections.abc import Iterator
+import zlib
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from typing import IO, Any
@@ -91,6 +92,13 @@ def isdir(path: str) -> bool:
         return os.path.isdir(path)
     with _remote(path) as blobs:
         return bool(blobs.isdir(path))
+
+
+def size(path: str) -> int:
+    if not is_remote(path):
+        return os.path.getsize(path)
+    with _remote(path) as blobs:
+        return int(blobs.stat(path).size)
 
 
 def listdir(folder: str) -> list[str]:
@@ -207,8 +215,11 @@ def read(path: str, most: int | None = None) -> bytes:
 
 
 @contextmanager
-def writing(path: str, durable: bool = True) -> Iterator[IO[bytes]]:
-    """Open a file that appears under its name only once it is whole; `durable`, on the disk too."""
+def writing(path: str, durable: bool = True, grows_in: str = "") -> Iterator[IO[bytes]]:
+    """Open a file that appears under its name only once it is whole; `durable`, on the disk too.
+
+    Until then it is hidden in its own folder, or in `grows_in`.
+    """
     if is_remote(path):
         with (
             _remote(path) as blobs,
@@ -218,7 +229,7 @@ def writing(path: str, durable: bool = True) -> Iterator[IO[bytes]]:
         return
     check_plain(path)
     folder, name = split(path)
-    partial = os.path.join(folder, f"{_PARTIAL}{uuid.uuid4().hex}")
+    partial = os.path.join(grows_in or folder, f"{_partial_of(name)}-{uuid.uuid4().hex}")
     try:
         os.makedirs(folder, exist_ok=True)
         with open(partial, "wb") as file:
@@ -239,6 +250,10 @@ def writing(path: str, durable: bool = True) -> Iterator[IO[bytes]]:
             os.remove(partial)
 
 
+def _partial_of(name: str) -> str:
+    return f"{_PARTIAL}{zlib.crc32(os.fsencode(name)):08x}"
+
+
 def write(path: str, data: bytes) -> None:
     with writing(path) as file:
         file.write(data)
@@ -257,6 +272,17 @@ def remove(path: str) -> None:
     else:
         with suppress(FileNotFoundError):
             os.remove(path)
+
+
+def remove_partial_writes(paths: Iterable[str]) -> None:
+    """Remove what killed writers of these files left. Other jobs may be writing beside them."""
+    partials = defaultdict(set)
+    for folder, name in (split(path) for path in paths if not is_remote(path)):
+        partials[folder].add(_partial_of(name))
+    for folder, beginnings in partials.items():
+        for name in listdir(folder):
+            if name.rpartition("-")[0] in beginnings:
+                remove(join(folder, name))
 
 
 def remove_partial_files(folder: str) -> None:

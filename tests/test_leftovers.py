@@ -9,9 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from cm import scratch
+from cm import lock, scratch
 from cm.errors import UserError
-from cm.training import lock
 from tests import support
 
 HOLDS = """

@@ -12,11 +12,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from cm import storage
+from cm import lock, storage
 from cm.checkpoints import run_folder
 from cm.data import mirror
 from cm.errors import UserError
-from cm.training import lock
 from tests import support
 from tests.support import TINY, cli, difference, folder_of, script, train
 

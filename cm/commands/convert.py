@@ -4,7 +4,7 @@ from typing import Any
 
 from torch.nn import functional as F
 
-from cm import dist_util, log, storage
+from cm import dist_util, guard, log, storage
 from cm.checkpoints import weights
 from cm.checkpoints.formats import diffusers_export
 from cm.checkpoints.formats.retiming import with_openai_time
@@ -19,6 +19,7 @@ from cm.networks.table import NETWORKS
 from cm.planning import sample_plan
 from cm.planning.settings import Settings
 from cm.planning.usage import Usage
+from cm.purposes import Purpose
 
 _OPENAI_CLASSES = 1000
 _NET = (
@@ -40,6 +41,9 @@ def run(settings: Settings) -> None:
     def write() -> None:
         if storage.listdir(out) or (storage.exists(out) and not storage.isdir(out)):
             raise UserError(f"{out} exists already. Remove it, or choose another --out.")
+        # This finds a broken link or a folder in the way, and clears what a killed job left.
+        whole = storage.join(out, "model_index.json") if options.to == "diffusers" else out
+        guard.check([(whole, Purpose.CONVERSION)], flag="--out")
         if options.to == "diffusers":
             diffusers_export.write(found, out)
         elif options.to == "cm":

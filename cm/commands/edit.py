@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from cm import dist_util, log, storage
+from cm import dist_util, guard, log, storage
 from cm.checkpoints import loading
 from cm.commands import models
 from cm.data import decode
@@ -22,6 +22,7 @@ from cm.networks.options import Runtime
 from cm.planning import sample_plan
 from cm.planning.settings import Settings
 from cm.planning.usage import Usage
+from cm.purposes import Purpose
 
 _SHOWN = 16
 
@@ -46,6 +47,9 @@ def run(settings: Settings) -> None:
     folder = outputs.choose_folder(output.out_dir, found.path, task)
     if folder == source.path:
         raise UserError("--out_dir holds the inputs, which would be overwritten. Choose another.")
+    names = outputs.output_names(source.names)[:count]
+    paths = [_paths(storage.join(folder, "images", name), options) for name in names]
+    dist_util.from_rank0(lambda: _check(folder, paths, task, [*source.files(), given.mask]))
 
     def work(ids: range) -> list[tuple[Bytes, Bytes]]:
         """For each input: what the model was shown, and its [frames, H, W, C] result."""
@@ -56,20 +60,22 @@ def run(settings: Settings) -> None:
         frames = result.reshape(len(ids), -1, *result.shape[1:])
         return list(zip(outputs.to_bytes(before, rounded=True), frames, strict=True))
 
-    names, shown, errors = outputs.output_names(source.names), [], []
+    shown, errors = [], []
     rounds = map_over_ranks(
         count, output.batch_size or default_batch(spec, device), work, "pictures"
     )
     for index, (before, frames) in enumerate(pair for chunk in rounds for pair in chunk):
-        for number, frame in enumerate(frames):
-            name = names[index] if len(frames) == 1 else f"{names[index][:-4]}-{number:02d}.png"
-            outputs.write_png(storage.join(folder, "images", name), frame)
+        for path, frame in zip(paths[index], frames, strict=True):
+            outputs.write_png(path, frame, task)
         errors.append(np.abs(frames[0].astype(int) - before).mean())
         if index < _SHOWN:
             shown.append([before, *frames] if len(frames) == 1 else list(frames))
     if shown:
         outputs.write_grid(
-            storage.join(folder, "overview.png"), np.concatenate(shown), len(shown[0])
+            storage.join(folder, "overview.png"),
+            np.concatenate(shown),
+            Purpose.OVERVIEW,
+            len(shown[0]),
         )
         if task == "invert":
             log.say(f"the regenerated pictures differ by {np.mean(errors):.2f} of 255 on average")
@@ -77,6 +83,25 @@ def run(settings: Settings) -> None:
             f"wrote {storage.join(folder, 'images')}; picture: "
             f"{storage.join(folder, 'overview.png')}"
         )
+
+
+def _paths(path: str, options: Edit) -> list[str]:
+    """Of one input's results."""
+    if options.task != "interpolate":
+        return [path]
+    return [f"{path.removesuffix('.png')}-{number:02d}.png" for number in range(options.frames)]
+
+
+def _check(folder: str, paths: list[list[str]], task: str, inputs: list[str]) -> None:
+    """Results are named after their inputs, so those of other inputs may stay."""
+    targets = {path for frames in paths for path in frames}
+    overview = (storage.join(folder, "overview.png"), Purpose.OVERVIEW)
+    guard.check([overview, *((path, task) for frames in paths for path in frames)], inputs)
+    others = [p for p in guard.files_in(storage.join(folder, "images")) if p not in targets]
+    if task == "interpolate":  # an earlier run's further frames would pass for this one's
+        stems = {path.rpartition("-")[0] for path in targets}
+        guard.check_unmixed([path for path in others if path.rpartition("-")[0] in stems])
+    guard.note_others(others)
 
 
 def _inputs(source: Source, ids: range, spec: Spec, options: Edit) -> Tensor:

@@ -3,19 +3,20 @@
 import json
 from typing import Any
 
-from cm import dist_util, log, storage
+from cm import dist_util, guard, log, records, storage
 from cm.data.images import survey
-from cm.errors import UserError, check_version
+from cm.errors import Unreadable, UserError, check_version
 from cm.flags import Size
+from cm.generation import sample_files
 from cm.metrics import features, summary
 from cm.metrics.options import Evaluation, Features
 from cm.metrics.sets import ImageSet
 from cm.metrics.summary import Summary
 from cm.planning.settings import Settings
 from cm.planning.usage import Usage, of_features
+from cm.purposes import Purpose
 
 FORMAT_VERSION = 1
-SAMPLING_RECORD = "samples.json"
 
 
 def run(settings: Settings) -> None:
@@ -27,6 +28,7 @@ def run(settings: Settings) -> None:
     sets = [ImageSet(options.reference, "The reference")]
     if options.samples:
         sets.append(ImageSet(options.samples, "The sample set"))
+    dist_util.from_rank0(lambda: _check_outputs(options, sets))
     shape = _shape(sets, options.image_size)
     extractor = features.load(settings.build(Features), dist_util.dev())
     found = [s.summarize(extractor, shape, options.batch_size, s is sets[0]) for s in sets]
@@ -45,6 +47,14 @@ def run(settings: Settings) -> None:
                 storage.write(storage.absolute(options.json), text.encode() + b"\n")
 
     dist_util.from_rank0(report)
+
+
+def _check_outputs(options: Evaluation, sets: list[ImageSet]) -> None:
+    named = [(options.save_statistics, Purpose.STATISTICS)]
+    if options.samples:
+        named.append((options.json, Purpose.EVALUATION))
+    targets = [(storage.absolute(path), purpose) for path, purpose in named if path]
+    guard.check(targets, [found.path for found in sets], flag="--json or --save_statistics")
 
 
 def _shape(sets: list[ImageSet], size: Size | None) -> tuple[int, int, int]:
@@ -100,12 +110,12 @@ def _provenance(samples: str) -> dict[str, Any]:
     """How the samples were made, if the record that sampling left beside them names them."""
     folder, name = storage.split(samples)
     record: dict[str, Any] = {}
-    if storage.exists(path := storage.join(folder, SAMPLING_RECORD)):
+    if storage.exists(path := storage.join(folder, sample_files.RECORD)):
         try:
-            record = json.loads(storage.read(path))
-        except ValueError:
-            log.warn(f"{path} is not JSON, so the seed and sampler are unknown.")
-        if not isinstance(record, dict) or name not in record.get("outputs", ()):
+            record = records.read(storage.read(path), path, optional={"outputs": list[str]})
+        except Unreadable:
+            log.warn(f"{path} is not JSON as sampling writes it, so the seed is unknown.")
+        if name not in record.get("outputs", ()):
             record = {}
         check_version(path, record.get("format_version", 1), FORMAT_VERSION)
     keys = ("seed", "sampler", "network_calls", "checkpoint", "checkpoint_sha256", "flags")

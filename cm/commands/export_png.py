@@ -1,14 +1,18 @@
 """The export_png command."""
 
 import os
+import re
 
-from cm import dist_util, log, storage
+from cm import dist_util, guard, log, storage
 from cm.data.mirror import Mirror
 from cm.data.sources import Stack, listing
 from cm.errors import UserError
 from cm.generation.options import Unpacking
 from cm.generation.outputs import write_png
 from cm.planning.settings import Settings
+from cm.purposes import Purpose
+
+_NUMBERED = re.compile(r"/\d{6,}\.png$")
 
 
 def run(settings: Settings) -> None:
@@ -20,11 +24,22 @@ def run(settings: Settings) -> None:
     stack = Stack(path, Mirror())
     labels = stack.arrays.labels(len(stack))
     folder = storage.writable_folder(options.out_dir or os.path.splitext(path)[0])
-    for index in range(dist_util.rank(), len(stack), dist_util.world_size()):
+
+    def target(index: int) -> str:
         inner = [] if labels is None else [str(labels[index])]
+        return storage.join(folder, *inner, f"{index:06d}.png")
+
+    def check() -> None:
+        targets = dict.fromkeys(map(target, range(len(stack))), Purpose.EXPORT)
+        numbered = filter(_NUMBERED.search, guard.files_in(folder))
+        guard.check_unmixed([path for path in numbered if path not in targets])
+        guard.check(targets.items())
+
+    dist_util.from_rank0(check)
+    for index in range(dist_util.rank(), len(stack), dist_util.world_size()):
         image = stack.images[index]
         if image.itemsize > 1 and image.shape[2] == 3:
             raise UserError("Pillow cannot write 16-bit RGB as PNG. Convert the array to uint8.")
-        write_png(storage.join(folder, *inner, f"{index:06d}.png"), image)
+        write_png(target(index), image, Purpose.EXPORT)
     dist_util.all_gather(None)
     log.say(f"wrote {len(stack)} pictures to {folder}")

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from cm import dist_util, log, storage
+from cm import dist_util, guard, log, storage
 from cm.checkpoints import loading
 from cm.commands import models
 from cm.data.sources import open_source
@@ -16,7 +16,10 @@ from cm.generation.over_ranks import default_batch, map_over_ranks
 from cm.networks.options import Runtime
 from cm.planning.settings import Settings
 from cm.planning.usage import Usage
+from cm.purposes import Purpose
 from cm.rng import Rng
+
+_TERMS = ("vb", "mse", "xstart_mse")
 
 
 def run(settings: Settings) -> None:
@@ -42,6 +45,8 @@ def run(settings: Settings) -> None:
     guided = Guided(loading.for_inference(found, settings.build(Runtime)))
     chain = Chain(spec, options.timestep_respacing).to(device)
     folder = outputs.choose_folder(output.out_dir, found.path, "nll")
+    paths = {name: storage.join(folder, f"{name}_terms.npz") for name in _TERMS}
+    dist_util.from_rank0(lambda: guard.check((p, Purpose.LIKELIHOOD) for p in paths.values()))
 
     def work(ids: range) -> tuple[int, dict[str, np.ndarray]]:
         x0 = pictures.read(source, ids, spec.image_size, spec.channels).to(device)
@@ -58,7 +63,6 @@ def run(settings: Settings) -> None:
     ):
         sums = {name: sums.get(name, 0) + term for name, term in terms.items()}
         log.say(f"done {done} samples: bpd={sums['total_bpd'] / done}")
-    for name in ("vb", "mse", "xstart_mse") if sums else ():
-        with storage.writing(storage.join(folder, f"{name}_terms.npz")) as file:
-            np.savez(file, sums[name] / count)
+    for name in _TERMS if sums else ():
+        outputs.write_array(paths[name], sums[name] / count, Purpose.LIKELIHOOD)
     log.say(f"wrote the terms of each timestep to {folder}")

@@ -3,13 +3,14 @@
 import numpy as np
 import torch
 
-from cm import dist_util, log, storage
+from cm import dist_util, guard, log, storage
 from cm.checkpoints import loading, run_folder, weights
 from cm.checkpoints.options import Reconstruction
 from cm.checkpoints.power_ema import PREFIX, coefficients, exponent, width
 from cm.checkpoints.weights import Weights
 from cm.errors import UserError
 from cm.planning.settings import Settings
+from cm.purposes import Purpose
 
 
 def run(settings: Settings) -> None:
@@ -36,6 +37,8 @@ def _reconstruct(options: Reconstruction) -> None:
             f"{folder} has too few power averages to combine. Train with --ema_rate "
             "power0.05,power0.1 and keep several checkpoints."
         )
+    out = options.out or storage.join(folder, f"posthoc_{options.sigma_rel:g}_{last.step:06d}.pt")
+    guard.check([(storage.absolute(out), Purpose.RECONSTRUCTION)], flag="--out")
     mix = coefficients(
         np.array([checkpoint.step - start for checkpoint, _ in profiles], float),
         np.array([exponent(width(rate)) for _, rate in profiles]),
@@ -53,7 +56,6 @@ def _reconstruct(options: Reconstruction) -> None:
         for name, total in sums.items():
             total.add_(tensors[name], alpha=share)
     tensors = {**model.tensors, **{name: total.float() for name, total in sums.items()}}
-    out = options.out or storage.join(folder, f"posthoc_{options.sigma_rel:g}_{last.step:06d}.pt")
     notes = {**model.notes, "average": f"{PREFIX}{options.sigma_rel:g}"}
     weights.save(Weights(model.spec, tensors, notes=notes).packed(), storage.absolute(out))
     log.say(f"combined {len(profiles)} saved averages into {storage.absolute(out)}")

@@ -1,29 +1,32 @@
 """The commands that sample: plain, guided by a classifier, and super-resolution."""
 
-import json
-from collections.abc import Iterator
 from dataclasses import replace
 
-import numpy as np
-
-from cm import dist_util, log, storage
+from cm import dist_util, log
 from cm.checkpoints import loading
+from cm.checkpoints.weights import Weights, on_host
 from cm.commands import evaluate, models
-from cm.data.sources import Source, Stack, open_source
+from cm.data.sources import Source, open_source
+from cm.diffusion.guidance import Guided
 from cm.diffusion.options import Spec
 from cm.errors import UserError
 from cm.flags import Size, spell
-from cm.generation import conditions, outputs, pictures
+from cm.generation import conditions, outputs, pictures, sample_files, unfinished
 from cm.generation.draw import draw, labels_for
 from cm.generation.options import Output, Sampling
 from cm.generation.outputs import Bytes
-from cm.generation.over_ranks import default_batch, map_over_ranks
+from cm.generation.over_ranks import default_batch
+from cm.generation.sample_files import SampleFiles
 from cm.networks.options import Runtime
 from cm.planning import sample_plan
 from cm.planning.settings import Settings
 from cm.planning.usage import Usage
 
-_GRID = 100
+# These do not decide what a sample looks like, so a restart may change them.
+_OF_THE_LAUNCH = (
+    "num_samples", "batch_size", "save_png", "out_dir", "gpus", "compile", "model_path",
+    "guide_model_path", "classifier_path", "base_samples", "condition",
+)  # fmt: skip
 
 
 def run(settings: Settings, commands: tuple[str, ...] = loading.GENERATORS) -> None:
@@ -43,12 +46,15 @@ def run(settings: Settings, commands: tuple[str, ...] = loading.GENERATORS) -> N
 
     with_classes = guided.classifier.spec if guided.classifier else spec
     count = options.num_samples or (len(given) if given else 10000 if found.bare else 64)
+    digest = dist_util.from_rank0(found.digest)
+    request = dist_util.from_rank0(lambda: _request(settings, digest, guided, given))
+    files = SampleFiles((count, *spec.image_size, spec.channels), options.save_png, given, request)
+    place = files.place(output.out_dir, found.path)
     if given:
         labels = pictures.labels_of(given, spec, options.label, count)
     else:
         labels = labels_for(with_classes, options.label, options.seed, range(count))
     asked = conditions.asked(guided.model, labels, options.vector)
-    folder = outputs.choose_folder(output.out_dir, found.path, "samples")
     log.say(
         f"sampling {count} from {found.path} with {plan.sampler}: {plan.calls} network call(s) each"
     )
@@ -61,44 +67,30 @@ def run(settings: Settings, commands: tuple[str, ...] = loading.GENERATORS) -> N
         return outputs.to_bytes(draw(guided, plan, options.seed, ids, cond))
 
     batch_size = output.batch_size or default_batch(spec, dist_util.dev())
-    chunks = map_over_ranks(count, batch_size, work, "images")
-    if dist_util.rank():
-        list(chunks)
-        return
-    named = outputs.output_names(given.names) if given and not isinstance(given, Stack) else []
-    shown: list[Bytes] = []
-
-    def passing() -> Iterator[Bytes]:
-        for index, image in enumerate(image for chunk in chunks for image in chunk):
-            if index < _GRID:
-                shown.append(image)
-            if named or options.save_png:
-                name = named[index] if index < len(named) else f"{index:06d}.png"
-                outputs.write_png(storage.join(folder, "images", name), image)
-            yield image
-
-    shape = (count, *spec.image_size, spec.channels)
-    name = f"samples_{'x'.join(map(str, shape))}.npz"
-    with storage.writing(storage.join(folder, name)) as file:
-        outputs.write_npz(file, shape, passing(), labels)
     flags = {**sampling.implied, **settings.given}
     record = {
         "format_version": evaluate.FORMAT_VERSION,
-        "outputs": [name, *["images"] * bool(named or options.save_png)],
         "checkpoint": found.path,
-        "checkpoint_sha256": found.digest(),
+        "checkpoint_sha256": digest,
         "seed": options.seed,
         "sampler": plan.sampler,
         "network_calls": plan.calls,
         "class_names": with_classes.class_names,
         "flags": {key: spell(value) for key, value in flags.items()},
     }
-    storage.write(
-        storage.join(folder, evaluate.SAMPLING_RECORD), json.dumps(record, indent=2).encode()
-    )
-    outputs.write_grid(storage.join(folder, "samples.png"), np.stack(shown))
-    log.say(f"wrote {storage.join(folder, name)}")
-    log.say(f"picture: {storage.join(folder, 'samples.png')}")
+    files.make(place, work, batch_size, labels, record)
+
+
+def _request(settings: Settings, digest: str, guided: Guided, given: Source | None) -> bytes:
+    """Models and inputs count by their contents, not by their paths."""
+    flags = {name: settings[name] for name in settings.known if name not in _OF_THE_LAUNCH}
+    helpers = [
+        Weights(model.spec, on_host(model.net.state_dict())).digest()
+        for model in (guided.guide, guided.classifier)
+        if model is not None
+    ]
+    inputs = sample_files.stamps_of(given) if given else ()
+    return unfinished.request_of(flags, guided.model.spec, digest, helpers, inputs)
 
 
 def run_guided(settings: Settings) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
 
-from cm import dist_util, log, storage
+from cm import dist_util, guard, log, storage
 from cm.checkpoints import loading
 from cm.commands import models
 from cm.diffusion import plans
@@ -23,6 +23,7 @@ from cm.metrics.sets import ImageSet
 from cm.networks.options import Runtime
 from cm.planning.settings import Settings
 from cm.planning.usage import Usage, of_features
+from cm.purposes import Purpose
 
 
 def minimum(cost: Callable[[int], float], left: int, right: int) -> int:
@@ -68,6 +69,8 @@ def run(settings: Settings) -> None:
         ImageSet(options.ref_batch, "--ref_batch"), settings.build(Features), found.spec, batch_size
     )
     folder = outputs.choose_folder(output.out_dir, found.path, "search")
+    path = storage.join(folder, "multistep.json")
+    dist_util.from_rank0(lambda: guard.check([(path, Purpose.SEARCH)]))
 
     count = max(2, sampling.num_samples or 10000)
     labels = labels_for(found.spec, sampling.label, sampling.seed, range(count))
@@ -85,7 +88,6 @@ def run(settings: Settings) -> None:
         "steps": solver.steps,
         "ts": spell((*options.begin, best, *end)),
     }
-    path = storage.join(folder, "multistep.json")
     text = json.dumps({"format_version": 1, **result}, indent=2)
     dist_util.from_rank0(lambda: storage.write(path, text.encode()))
     log.say(f"ternary_search_results: {best}")

@@ -1,7 +1,5 @@
 """The segmentation_sample command."""
 
-import csv
-import io
 import json
 import time
 from collections.abc import Iterator, Sequence
@@ -14,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional as F
 
-from cm import dist_util, log, rng, storage
+from cm import dist_util, log, rng, storage, tables
 from cm.checkpoints import loading
 from cm.commands import models
 from cm.data import cases as layouts
@@ -36,6 +34,7 @@ from cm.networks.options import Runtime
 from cm.planning import sample_plan
 from cm.planning.settings import Settings
 from cm.planning.usage import Usage
+from cm.purposes import SCORE_COLUMNS
 
 FORMAT_VERSION = 1
 _STEPS = 10
@@ -125,6 +124,7 @@ def run(settings: Settings) -> None:
         raise UserError(
             "--out_dir is the data's folder, whose masks would be overwritten. Choose another."
         )
+    dist_util.from_rank0(lambda: mask_files.check(folder, cases, reader))
     log.say(
         f"segmenting {len(cases)} cases: {options.num_ensemble} samples of {plan.calls} network "
         "call(s) each"
@@ -181,11 +181,14 @@ def _segment(
 
 
 def _report(scores: dict[str, Scores], count: int, folder: str) -> None:
-    table = csv.writer(text := io.StringIO())
-    table.writerow(["case", "label", "dice", "iou"])
-    for name, case in scores.items():
-        table.writerows([name, label, one["dice"], one["iou"]] for label, one in case.items())
-    storage.write(storage.join(folder, "scores.csv"), text.getvalue().encode())
+    rows = [
+        (name, label, one["dice"], one["iou"])
+        for name, case in scores.items()
+        for label, one in case.items()
+    ]
+    storage.write(
+        storage.join(folder, "scores.csv"), tables.text_of([SCORE_COLUMNS, *rows]).encode()
+    )
     labels = {
         label: {key: float(np.mean([case[label][key] for case in scores.values()])) for key in one}
         for label, one in next(iter(scores.values())).items()

@@ -24,6 +24,7 @@ from cm.planning.facts import TrainCommand
 from cm.planning.options import SubjectTuning
 from cm.planning.settings import Settings
 from cm.planning.usage import Usage
+from cm.purposes import Purpose
 from cm.training.materials import DataRequest, TrainingData
 from cm.training.run import train
 
@@ -110,6 +111,6 @@ def _draw_prior(settings: Settings, base: Weights, word: int, mirror: Mirror) ->
 
     def write(path: str) -> None:
         with storage.writing(path) as file:
-            outputs.write_npz(file, images.shape, [images], labels)
+            outputs.write_npz(file, images.shape, [images], labels, Purpose.PRIOR)
 
     return mirror.made(PRIOR, write)

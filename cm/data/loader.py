@@ -1,16 +1,18 @@
 """Makes each batch in threads, ahead of the step that needs it."""
 
+import itertools
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from cm import log, rng
+from cm import limits, log, rng
 from cm.data.dataset import DRAWS, Batch, Dataset, Draws, Example, stacked
 from cm.data.decode import Unreadable
 
 _AHEAD = 2
+_MOST_NAMED = 20
 
 
 def share(count: int, rank: int, ranks: int) -> range:
@@ -36,6 +38,7 @@ class Loader:
         self._threads = min(8, torch.get_num_threads())
         self._readers = ThreadPoolExecutor(self._threads, "cm-read")
         self._batcher = ThreadPoolExecutor(1, "cm-batch")
+        self._skipped: set[int] = set()
         self._pending: dict[range, Future[Batch]] = {}
 
     def get(self, positions: range, stride: int = 0) -> Batch:
@@ -80,11 +83,26 @@ class Loader:
     def _example(self, index: int, draws: Draws) -> Example:
         """The next readable picture stands in for a skipped one, on every rank alike."""
         count = len(self._dataset)
-        for offset in range(count):
+        for offset in itertools.count():
+            candidate = (index + offset) % count
             try:
-                return self._dataset.example((index + offset) % count, draws)
+                example = self._dataset.example(candidate, draws)
+                self._skipped.discard(candidate)
+                return example
             except Unreadable as error:
                 if not self._skip:
                     raise Unreadable(f"{error} --skip_unreadable True skips such files.") from error
-                log.warn(f"skipping: {error}", every_rank=True)
-        raise Unreadable("None of the pictures can be read. Check the data.")
+                self._note_skipped(candidate, offset + 1, error)
+        raise AssertionError
+
+    def _note_skipped(self, index: int, in_a_row: int, error: Unreadable) -> None:
+        self._skipped.add(index)
+        count, skipped = len(self._dataset), max(in_a_row, len(self._skipped))
+        if skipped > limits.most_skipped(count) or in_a_row > limits.SKIPPED_IN_A_ROW:
+            raise Unreadable(
+                f"At least {skipped} of the {count} pictures cannot be read, too many to skip. "
+                f"Check that the data is still there. The last fault: {error}"
+            ) from error
+        named = skipped <= _MOST_NAMED
+        text = f"skipping: {error}" if named else "skipping more pictures, which are not named."
+        log.warn(text, every_rank=True)

@@ -41,6 +41,10 @@ class Source(ABC):
     def where(self, index: int) -> str:
         return storage.join(self.path, self.names[index])
 
+    def files(self) -> list[str]:
+        """The paths that it reads."""
+        return [self.path]
+
     @abstractmethod
     def read(self, index: int, at_least: Size | None = None) -> Pixels:
         """With `at_least`, the picture may come back reduced, though not below that."""
@@ -75,6 +79,9 @@ class Files(Source):
     def __init__(self, folder: str, names: Sequence[str], mirror: Mirror) -> None:
         self.path, self.names, self._mirror = folder, names, mirror
 
+    def files(self) -> list[str]:
+        return [self.where(index) for index in range(len(self))]
+
     def open(self, name: str) -> AbstractContextManager[IO[bytes]]:
         return storage.reading(self._mirror.local(storage.join(self.path, name)))
 
@@ -97,6 +104,9 @@ class Zip(Files):
         for name in names:
             storage.check_depth(path, name)
         super().__init__(path, sorted(names, key=lambda name: name.split("/")), mirror)
+
+    def files(self) -> list[str]:
+        return [self.path]
 
     def open(self, name: str) -> AbstractContextManager[IO[bytes]]:
         info = self._archive.getinfo(name)

@@ -1,7 +1,8 @@
 """A subject's pictures interleaved with a prior's (Ruiz et al. 2023, eq. 2)."""
 
-from cm import storage
+from cm import guard, storage
 from cm.data.dataset import Dataset, Draws, Example, shuffled
+from cm.purposes import Purpose
 
 PRIOR = "prior.npz"
 
@@ -24,6 +25,7 @@ class Subject(Dataset):
 
     def keep_in(self, folder: str) -> None:
         if self._drawn and self._drawn != storage.join(folder, PRIOR):
+            guard.check([(storage.join(folder, PRIOR), Purpose.PRIOR)])
             storage.copy(self._drawn, storage.join(folder, PRIOR))
 
     def indices(self, seed: int, positions: range) -> list[int]:

@@ -6,7 +6,7 @@ import os
 import time
 import zipfile
 from collections.abc import Iterable, Sequence
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
 
-from cm import dist_util, storage
+from cm import dist_util, purposes, storage
 from cm.checkpoints import run_folder
 from cm.errors import UserError
 
@@ -25,18 +25,32 @@ class NotFinite(UserError):
     """Samples that would otherwise be written as black pictures."""
 
 
-def choose_folder(out_dir: str, model_path: str, kind: str) -> str:
+class Place(NamedTuple):
+    """A folder for results. If its name `is_new`, a number is added should it be taken."""
+
+    path: str
+    is_new: bool
+
+    def made(self) -> str:
+        if self.is_new:
+            return new_folder(*storage.split(self.path))
+        return storage.writable_folder(self.path)
+
+
+def place_for(out_dir: str, model_path: str, kind: str) -> Place:
     """--out_dir, OPENAI_LOGDIR, or a new folder beside a run's checkpoints or in ./runs."""
+    if given := out_dir or os.environ.get("OPENAI_LOGDIR"):
+        return Place(storage.absolute(given), False)
+    run = storage.split(model_path)[0]
+    if run_folder.steps(run) and (storage.is_remote(run) or os.access(run, os.W_OK)):
+        return Place(storage.join(run, kind), True)
+    name = f"{time.strftime('%Y-%m-%d-%H%M%S')}-{kind}"
+    return Place(storage.absolute(storage.join(run_folder.RUNS, name)), True)
 
-    def choose() -> str:
-        if given := out_dir or os.environ.get("OPENAI_LOGDIR"):
-            return storage.writable_folder(given)
-        run = storage.split(model_path)[0]
-        if run_folder.steps(run) and (storage.is_remote(run) or os.access(run, os.W_OK)):
-            return new_folder(run, kind)
-        return new_folder(run_folder.RUNS, f"{time.strftime('%Y-%m-%d-%H%M%S')}-{kind}")
 
-    return dist_util.from_rank0(choose)
+def choose_folder(out_dir: str, model_path: str, kind: str) -> str:
+    """All ranks must call."""
+    return dist_util.from_rank0(lambda: place_for(out_dir, model_path, kind).made())
 
 
 def new_folder(parent: str, name: str) -> str:
@@ -60,33 +74,40 @@ def to_bytes(x: Tensor, rounded: bool = False) -> Bytes:
     return scaled.to(torch.uint8).permute(0, 2, 3, 1).contiguous().cpu().numpy()
 
 
-def write_png(path: str, pixels: NDArray[Any] | Image.Image) -> None:
+def write_png(path: str, pixels: NDArray[Any] | Image.Image, purpose: str) -> None:
     """[H, W, C]. Channel counts that PNG lacks are laid side by side."""
     if not isinstance(pixels, Image.Image):
         planes = pixels if pixels.shape[2] == 3 else np.hstack(list(pixels.transpose(2, 0, 1)))
         pixels = Image.fromarray(planes)
     with storage.writing(path, durable=False) as file:
-        pixels.save(file, "PNG")
+        pixels.save(file, "PNG", pnginfo=purposes.png_info(pixels, purpose))
 
 
-def write_grid(path: str, images: Bytes, columns: int | None = None) -> None:
+def write_grid(path: str, images: Bytes, purpose: str, columns: int | None = None) -> None:
     """[N, H, W, C] in rows. Tiny images are enlarged, so that they can be seen."""
     zoom = max(1, 48 // max(images.shape[1:3]))
     images = images.repeat(zoom, 1).repeat(zoom, 2)
     columns = columns or math.ceil(math.sqrt(len(images)))
     padded = np.pad(
-        images, ((0, -len(images) % columns), (1, 1), (1, 1), (0, 0)), constant_values=128
+        images,
+        ((0, -len(images) % columns), (1, 1), (1, 1), (0, 0)),
+        constant_values=purposes.FRAME,
     )
     _, height, width, channels = padded.shape
     cells = padded.reshape(-1, columns, height, width, channels).swapaxes(1, 2)
-    write_png(path, cells.reshape(-1, columns * width, channels))
+    write_png(path, cells.reshape(-1, columns * width, channels), purpose)
 
 
 def write_npz(
-    file: IO[bytes], shape: Sequence[int], chunks: Iterable[Bytes], labels: NDArray[np.int64] | None
+    file: IO[bytes],
+    shape: Sequence[int],
+    chunks: Iterable[Bytes],
+    labels: NDArray[np.int64] | None,
+    purpose: str,
 ) -> None:
     """arr_0 and arr_1, as `numpy.savez` would write them, but one chunk at a time."""
     with zipfile.ZipFile(file, "w") as archive:
+        archive.comment = purposes.mark(purpose)
         with archive.open("arr_0.npy", "w", force_zip64=True) as member:
             header = {"descr": "|u1", "fortran_order": False, "shape": tuple(shape)}
             np.lib.format.write_array_header_1_0(member, header)
@@ -97,11 +118,17 @@ def write_npz(
                 np.lib.format.write_array(member, labels)
 
 
+def write_array(path: str, array: NDArray[Any], purpose: str) -> None:
+    """As arr_0 of an .npz."""
+    with storage.writing(path) as file, zipfile.ZipFile(file, "w") as archive:
+        archive.comment = purposes.mark(purpose)
+        with archive.open("arr_0.npy", "w") as member:
+            np.lib.format.write_array(member, array)
+
+
 def output_names(names: Sequence[str]) -> list[str]:
-    """Input names with .png for an extension; two that would then clash keep their old one too."""
-    stems = [os.path.splitext(name.lstrip("/").replace("../", ""))[0] for name in names]
-    clash = len(set(stems)) < len(stems)
-    return [
-        f"{stem}{os.path.splitext(name)[1] * clash}.png"
-        for name, stem in zip(names, stems, strict=True)
-    ]
+    """Input names with .png for an extension; if two would clash, all keep their old one too."""
+    # A zip's names may lead out of the folder.
+    inside = ["/".join(p for p in name.split("/") if p not in ("", ".", "..")) for name in names]
+    stems = [os.path.splitext(name)[0] for name in inside]
+    return [f"{stem}.png" for stem in (inside if len(set(stems)) < len(stems) else stems)]

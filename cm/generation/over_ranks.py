@@ -21,12 +21,15 @@ def default_batch(spec: Spec, device: torch.device) -> int:
 
 
 def map_over_ranks(
-    count: int, batch_size: int, work: Callable[[range], T], unit: str = ""
+    count: int, batch_size: int, work: Callable[[range], T], unit: str = "", first: int = 0
 ) -> Iterator[T]:
-    """All ranks must exhaust it; only rank 0 receives. With a `unit`, progress is shown."""
+    """All ranks must exhaust it; only rank 0 receives. With a `unit`, progress is shown.
+
+    The numbers below `first` are done already.
+    """
     ranks, began = dist_util.world_size(), time.monotonic()
     reported = began
-    for start in range(0, count, batch_size * ranks):
+    for start in range(first, count, batch_size * ranks):
         ids = range(start, min(count, start + batch_size * ranks))
         part = share(len(ids), dist_util.rank(), ranks)
         with torch.no_grad():
@@ -35,6 +38,6 @@ def map_over_ranks(
             yield from results
         now = time.monotonic()
         if unit and (now - reported > _REPORT_SECONDS or ids.stop == count):
-            reported, rate = now, ids.stop / (now - began)
+            reported, rate = now, (ids.stop - first) / (now - began)
             left = log.duration((count - ids.stop) / rate)
             log.say(f"{ids.stop}/{count} {unit}, {rate:.3g} {unit}/s, {left} left")

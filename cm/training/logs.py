@@ -4,7 +4,6 @@ import csv
 import io
 import json
 import os
-import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
@@ -12,7 +11,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from cm import dist_util, log, storage
+from cm import dist_util, log, scratch, storage
 from cm.errors import UserError, require
 
 _FORMATS = ("stdout", "log", "csv", "json", "tensorboard")
@@ -133,11 +132,7 @@ def _up_to(row: Row, step: int) -> bool:
 def opened(folder: str, wanted: list[str], step: int, earlier: list[str]) -> Iterator[RunLog]:
     """`earlier` are the messages from before the folder existed."""
     with ExitStack() as stack:
-        local = (
-            stack.enter_context(tempfile.TemporaryDirectory())
-            if storage.is_remote(folder)
-            else folder
-        )
+        local = stack.enter_context(scratch.temporary()) if storage.is_remote(folder) else folder
         run_log = RunLog(folder, local, wanted, step)
         stack.callback(run_log.close)
         for line in earlier:

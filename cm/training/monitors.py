@@ -8,7 +8,7 @@ from contextlib import closing, contextmanager, nullcontext, suppress
 import numpy as np
 import torch
 
-from cm import dist_util, log, storage
+from cm import dist_util, guard, log, records, storage
 from cm.checkpoints import weights
 from cm.checkpoints.weights import Weights, on_host
 from cm.data.dataset import Batch
@@ -25,6 +25,7 @@ from cm.generation.over_ranks import default_batch, map_over_ranks
 from cm.generation.scoring import Scorer
 from cm.metrics.sets import ImageSet
 from cm.planning.train_plan import TrainPlan
+from cm.purposes import Purpose
 from cm.rng import Rng
 from cm.training.learner import Learner
 from cm.training.logs import RunLog
@@ -127,7 +128,8 @@ class Monitors:
                 ]
             )
         path = storage.join(run_log.folder, "previews", f"{step:06d}.png")
-        outputs.write_grid(path, outputs.to_bytes(shown), columns)
+        path = guard.beside(path, Purpose.PREVIEW)
+        outputs.write_grid(path, outputs.to_bytes(shown), Purpose.PREVIEW, columns)
         run_log.picture(path, step)
         means = samples.mean((0, 2, 3)).tolist()
         ours, data = (", ".join(f"{mean:.2f}" for mean in found) for found in (means, self._means))
@@ -159,7 +161,8 @@ class Monitors:
             "features": self._plan.features.features,
         }
         setting["samples"] = self._plan.reporting.eval_samples
-        best = json.loads(storage.read(path)) if storage.exists(path) else {}
+        text = storage.read(path) if storage.exists(path) else b""
+        best = records.read(text, path, {"fd": float}, mend="Remove it.") if text else {}
         check_version(path, best.get("format_version", 1), FORMAT_VERSION)
         better = not setting.items() <= best.items() or fd < best["fd"]
         if better:

@@ -2,17 +2,17 @@
 
 from contextlib import ExitStack
 
-from cm import config, dist_util, log, storage
+from cm import dist_util, log, storage
 from cm.data.images import statistics
 from cm.diffusion.model import NetworkFactory
 from cm.generation.outputs import new_folder
+from cm.lock import holding
 from cm.networks.runtime import precision, tune_process
 from cm.planning import presets, train_plan
 from cm.planning.facts import TrainCommand
 from cm.planning.settings import Settings
 from cm.planning.train_plan import TrainPlan
-from cm.training import logs, look, memory, resume
-from cm.training.lock import holding
+from cm.training import logs, look, memory, own_files, resume
 from cm.training.materials import Materials, OpenData, Start
 from cm.training.monitors import Monitors
 from cm.training.trainer import Trainer
@@ -53,10 +53,8 @@ def train(
             folder = dist_util.from_rank0(lambda: new_folder(*storage.split(folder)))
         if not used:
             dist_util.from_rank0(lambda: lock.enter_context(holding(folder)))
-        path = storage.join(folder, "config.json")
-        dist_util.from_rank0(
-            lambda: config.write(path, plan.config, plan.command, plan.format_version)
-        )
+        here = start.saved is not None and start.saved.folder == folder
+        dist_util.from_rank0(lambda: own_files.begin(folder, plan, formats, here))
         step = start.saved.step if start.saved else 0
         with logs.opened(folder, formats, step, earlier) as run_log:
             log.say(f"run folder: {folder}; precision {precision(plan.runtime, device)}")

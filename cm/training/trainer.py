@@ -14,7 +14,7 @@ from cm.data.dataset import Batch
 from cm.data.decode import Unreadable
 from cm.data.loader import Loader, share
 from cm.diffusion.model import Model
-from cm.errors import UserError
+from cm.errors import Unreachable, UserError
 from cm.methods.base import Stage
 from cm.planning.train_plan import TrainPlan
 from cm.ranks.spawn import STOP_SIGNALS
@@ -141,7 +141,7 @@ class Trainer:
         batch, fault = None, None
         try:
             batch = loader.get(positions or range(positions.start, positions.start + 1), size)
-        except Unreadable as error:
+        except (Unreadable, Unreachable) as error:
             fault = error
         overdue = 0 < 60 * self.plan.reporting.save_minutes < time.monotonic() - self._saved_time
         votes = torch.tensor(

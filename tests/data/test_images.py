@@ -9,6 +9,7 @@ import time
 import zipfile
 import zlib
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -279,3 +280,26 @@ def test_flips_and_label_dropout_have_their_rates():
     assert float((batch.x == batch.x[0]).flatten(1).all(1).float().mean()) == pytest.approx(
         0.5, abs=0.04
     )
+
+
+@pytest.mark.parametrize(
+    "count, gone, stops",
+    [
+        (40, range(0, 40, 4), False),
+        (40, range(0, 40, 2), True),
+        (4, range(3), True),
+        (1200, range(100), False),
+        (1200, range(110), True),
+    ],
+)
+def test_skipping_stops_when_much_of_the_data_is_gone(count, gone, stops, capsys):
+    root = folder_of("set", ["0000.png"])
+    for index in range(1, count):
+        shutil.copy(root / "0000.png", root / f"{index:04d}.png")
+    loader = Loader(dataset(root), 0, torch.device("cpu"), skip_unreadable=True)
+    for index in gone:
+        (root / f"{index:04d}.png").unlink()
+    with pytest.raises(UserError, match="too many to skip") if stops else nullcontext():
+        assert len(loader.get(range(count)).x) == count
+    loader.close()
+    assert 0 < capsys.readouterr().err.count("warning") <= 21

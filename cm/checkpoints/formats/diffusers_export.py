@@ -3,14 +3,13 @@
 import json
 import os
 import re
-import tempfile
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from cm import log, storage
+from cm import log, scratch, storage
 from cm.checkpoints.formats.retiming import with_openai_time
 from cm.checkpoints.weights import Weights
 from cm.diffusion import schedules
@@ -40,7 +39,7 @@ def write(found: Weights, folder: str) -> None:
         config, tensors = config_for(found.spec), renamed(found.spec, found.tensors)
     unet = diffusers.UNet2DModel.from_config(config)
     unet.load_state_dict(tensors)
-    with tempfile.TemporaryDirectory() as staging:
+    with scratch.temporary() as staging:
         _pipeline(diffusers, unet, found.spec).save_pretrained(staging)
         for name in sorted(storage.walk(staging), key=lambda name: name == "model_index.json"):
             storage.copy(os.path.join(staging, name), storage.join(folder, name))

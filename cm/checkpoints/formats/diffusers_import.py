@@ -3,11 +3,10 @@
 import importlib
 import json
 import os
-import tempfile
 import warnings
 from typing import Any
 
-from cm import log, storage
+from cm import log, scratch, storage
 from cm.checkpoints.formats.openai import TIME_SCALE
 from cm.checkpoints.weights import Weights, on_host
 from cm.diffusion.options import Spec
@@ -53,7 +52,7 @@ def download(name: str) -> str:
 def read(folder: str) -> Weights:
     diffusers = require("diffusers", "diffusers", "A diffusers model")
     diffusers.logging.set_verbosity_error()
-    with tempfile.TemporaryDirectory() as copy:
+    with scratch.temporary() as copy:
         local = folder
         if storage.is_remote(folder):
             local = copy

@@ -1,4 +1,4 @@
-"""Keeps a second live job out of a run's folder."""
+"""Keeps a second live job out of a folder."""
 
 import errno
 import threading
@@ -17,10 +17,14 @@ _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 BEAT_SECONDS = 5.0
 
 
+class Busy(UserError):
+    """Another live job holds the folder."""
+
+
 @contextmanager
 def holding(folder: str) -> Iterator[None]:
     """For rank 0. A killed job leaves nothing that needs clearing by hand."""
-    busy = UserError(f"Another live job is writing to {folder}. Stop it, or use another --out_dir.")
+    busy = Busy(f"Another live job is writing to {folder}. Stop it, or use another --out_dir.")
     path = storage.join(storage.writable_folder(folder), _NAME)
     with ExitStack() as stack:
         if storage.is_remote(folder):
@@ -29,6 +33,17 @@ def holding(folder: str) -> Iterator[None]:
             stack.enter_context(_local(path, busy))
             storage.remove_partial_files(folder)
         yield
+
+
+def is_free(folder: str) -> bool:
+    with suppress(Busy), holding(folder):
+        return True
+    return False
+
+
+def remove(folder: str) -> None:
+    """For the holder of a folder that is about to go."""
+    storage.remove(storage.join(folder, _NAME))
 
 
 def _local(path: str, busy: UserError) -> AbstractContextManager[object]:
