@@ -1,5 +1,6 @@
 """cm from Python. Keyword `flags` are the scripts'; under a launcher, all ranks must call."""
 
+import math
 import os
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -10,7 +11,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from cm import dist_util, guard, log, storage
+from cm import dist_util, guard, limits, log, storage
 from cm.checkpoints import loading
 from cm.checkpoints.options import ClassifierSource, Source
 from cm.commands import models
@@ -23,7 +24,7 @@ from cm.errors import UserError
 from cm.flags import spell
 from cm.generation import conditions, outputs
 from cm.generation.draw import draw, labels_for
-from cm.generation.over_ranks import default_batch, map_over_ranks
+from cm.generation.over_ranks import batch_for, map_over_ranks
 from cm.methods.base import Objective, OwnObjective
 from cm.networks.options import Runtime
 from cm.networks.table import CUSTOM
@@ -88,6 +89,9 @@ def sample(
     count = int(count) if start is None else len(start)
     if count < 1 or (batch_size is not None and batch_size < 1):
         raise UserError("count and batch_size must be at least 1.")
+    held = 2 * 4 * count * math.prod(spec.picture_shape)
+    limits.check_memory(held, limits.host_memory(), f"{count:,} samples", "Ask for fewer at once.")
+    batch = int(batch_for(spec, model.device, batch_size, count))
     plan = sample_plan.sampling(settings, spec)
     guided = models.guided(settings, plan, model, Runtime())
     plan.usage.report(settings)
@@ -101,7 +105,7 @@ def sample(
         rows = None if start is None else start[ids.start : ids.stop]
         return draw(guided, plan.solver, seed, ids, cond.in_turn(ids), rows).cpu()
 
-    parts = list(map_over_ranks(count, int(batch_size or default_batch(spec, model.device)), work))
+    parts = list(map_over_ranks(count, batch, work))
     return dist_util.from_rank0(lambda: torch.cat(parts))
 
 

@@ -12,12 +12,15 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple, TypeVar
 
+from cm import limits
 from cm.errors import UserError
 
 T = TypeVar("T")
 _BOOLEANS = dict.fromkeys(("yes", "true", "t", "y", "1"), True) | dict.fromkeys(
     ("no", "false", "f", "n", "0"), False
 )
+# What no path can hold. The surrogates left out stand for the bytes of a name that is not UTF-8.
+_NO_TEXT = re.compile("[\0\ud800-\udc7f\udd00-\udfff]")
 
 
 class Size(NamedTuple):
@@ -47,6 +50,7 @@ class Flag:
     only: tuple[str, ...] = ()
     low: float = -math.inf
     high: float = math.inf
+    longest: float = math.inf  # of a list
     positive: bool = False
     inert: bool = False
     since: int = 1
@@ -60,14 +64,22 @@ class Flag:
             match = re.fullmatch(r"([1-9]\d*)(?:\s*[xX×,]\s*([1-9]\d*))?", text.strip())
             if not match:
                 raise self._error(text, "a size such as 48, or 64x128 for height and width")
-            return Size(int(match[1]), int(match[2] or match[1]))
+            height, width = float(match[1]), float(match[2] or match[1])
+            if max(height, width) > limits.IMAGE_SIDE or height * width > limits.IMAGE_PIXELS:
+                most = f"{limits.IMAGE_PIXELS:,} pixels in all and {limits.IMAGE_SIDE:,} a side"
+                raise self._error(text, f"at most {most}")
+            return Size(int(height), int(width))
         if typing.get_origin(self.kind) is tuple:
             items = [item.strip() for item in text.split(",") if item.strip()]
+            if len(items) > self.longest:
+                raise self._error(text, f"at most {self.longest} values")
             return tuple(self._scalar(typing.get_args(self.kind)[0], item) for item in items)
         return self._scalar(self.kind, text)
 
     def _scalar(self, kind: type, text: str) -> Any:
         if kind is str:
+            if len(text) > limits.TEXT or _NO_TEXT.search(text):
+                raise self._error(text, f"plain text of at most {limits.TEXT:,} characters")
             choices = {choice.lower(): choice for choice in self.choices}
             if choices and text.lower() not in choices:
                 raise self._error(text, "one of " + ", ".join(self.choices))
@@ -84,16 +96,18 @@ class Flag:
             raise self._error(text, "a whole number" if kind is int else "a number")
         if math.isinf(number) and number != self.default:
             raise self._error(text, "a finite number")
+        if kind is float and abs(number) > limits.NUMBER and self.default != math.inf:
+            raise self._error(text, f"a number within {limits.NUMBER:g} of 0")
         if self.positive and number <= 0:
             raise self._error(text, "a number above 0")
         if number < self.low:
             raise self._error(text, f"a number of at least {self.low:g}")
         if number > self.high:
-            raise self._error(text, f"a number of at most {self.high:g}")
+            raise self._error(text, f"a number of at most {self.high:,}")
         return int(text) if kind is int and text.isdigit() else kind(number)
 
     def _error(self, text: str, wanted: str) -> UserError:
-        return UserError(f"--{self.name} takes {wanted}, not {text!r}.")
+        return UserError(f"--{self.name} takes {wanted}, not {text[:200]!r}.")
 
 
 def flag(default: T, help: str, **details: Any) -> T:

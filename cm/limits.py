@@ -1,7 +1,9 @@
 """Every limit on input. docs/limits.md has the table."""
 
 import os
+import resource
 import shutil
+from contextlib import suppress
 
 from cm.errors import Unreadable, UserError
 
@@ -23,6 +25,22 @@ CONFIG_DEPTH = 100
 FOLDER_DEPTH = 100
 ROUTES = 1000
 SKIPPED_IN_A_ROW = 100
+
+# Sizes, from flags or from a model's file
+IMAGE_SIDE = 2**16
+IMAGE_PIXELS = 8192**2
+WIDTH = 16_384
+WIDTH_FACTOR = 256
+LEVELS = 12
+PATCH = 256
+BLOCKS = 128
+BATCH = 2**20
+STEPS = 10**12
+NOISE_LEVELS = 100_000
+SAMPLES = 10_000_000
+REPEATS = 1000
+NUMBER = 1e18  # its square fits in fp32
+TEXT = 4096
 
 
 def check_picture(name: str, height: int, width: int, channels: int = 1) -> None:
@@ -70,6 +88,23 @@ def check_room(folder: str, needed: int, what: str, mend: str) -> None:
     if needed > (free := shutil.disk_usage(folder).free):
         raise UserError(
             f"{what} would take {amount(needed)}, but {folder} has {amount(free)} free. {mend}"
+        )
+
+
+def host_memory() -> int:
+    """The most bytes that this process could ever have."""
+    bounds = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
+    bounds += [resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_DATA, resource.RLIMIT_AS)]
+    with suppress(OSError, ValueError), open("/sys/fs/cgroup/memory.max") as limit:
+        bounds.append(int(limit.read()))
+    return min(bound for bound in bounds if bound != resource.RLIM_INFINITY)
+
+
+def check_memory(needed: int, total: int, what: str, mend: str) -> None:
+    if needed > total:
+        raise UserError(
+            f"{what} would take at least {amount(needed)} of memory, and there is {amount(total)} "
+            f"in all. {mend}"
         )
 
 

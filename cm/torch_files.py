@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from cm import limits, storage
+from cm import limits, log, storage
 from cm.errors import UserError
 
 
@@ -23,7 +23,8 @@ def read(path: str) -> Any:
             if zipped:
                 inflated = sum(member.file_size for member in zipfile.ZipFile(file).infolist())
                 limits.check_inflation(path, file.seek(0, os.SEEK_END), inflated)
-            mapped = zipped and not storage.is_remote(path)
+            # torch maps only files whose names are UTF-8.
+            mapped = zipped and not storage.is_remote(path) and log.printable(path) == path
             file.seek(0)
             with torch.serialization.safe_globals([argparse.Namespace]):  # a trainer's flags
                 state = torch.load(path if mapped else file, "cpu", weights_only=True, mmap=mapped)

@@ -14,8 +14,10 @@ import pytest
 
 from cm import lock, storage
 from cm.checkpoints import run_folder
+from cm.commands import sample
 from cm.data import mirror
 from cm.errors import UserError
+from cm.generation import unfinished
 from tests import support
 from tests.support import TINY, cli, difference, folder_of, script, train
 
@@ -142,6 +144,28 @@ def test_a_bucket_that_has_answered_is_given_time_to_come_back(server, bucket, m
     storage.write(f"{bucket}/file", b"kept")
     server.failures = 10
     assert storage.read(f"{bucket}/file") == b"kept"
+
+
+def test_remote_results_are_guarded_and_remote_samples_go_on(bucket, trained, monkeypatch):
+    def twice(*arguments, draw=sample.draw):
+        if arguments[3].start == 2:
+            raise KeyboardInterrupt
+        return draw(*arguments)
+
+    flags = {"model_path": trained(), "num_samples": 3, "batch_size": 1, "out_dir": f"{bucket}/out"}
+    with monkeypatch.context() as patch:
+        patch.setattr(unfinished, "KEEP_SECONDS", 0)
+        patch.setattr(sample, "draw", twice)
+        assert cli("image_sample", **flags).code
+    assert "going on from sample 2" in cli("image_sample", **flags).ok().out
+    assert storage.listdir(f"{bucket}/out") == [
+        "samples.json",
+        "samples.png",
+        "samples_3x8x8x1.npz",
+    ]
+    cli("image_sample", **flags).ok()
+    storage.write(f"{bucket}/out/samples.png", b"mine")
+    cli("image_sample", **flags).refused("samples.png would be overwritten")
 
 
 def test_a_file_made_from_remote_ones_does_not_lock_itself_out(bucket, monkeypatch):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from cm import dist_util, log, storage, torch_files
-from cm.checkpoints import run_folder, stated_flags, weights
+from cm.checkpoints import run_folder, stated_flags, stored, weights
 from cm.checkpoints.formats import diffusers_import, dit, openai
 from cm.checkpoints.formats.published import PUBLISHED
 from cm.checkpoints.stated_flags import Stated
@@ -144,6 +144,7 @@ def bare(state: object, path: str, stated: Stated, fallback: Stated, preset: str
 
 
 def _checked(found: Weights) -> Weights:
+    stored.spec(found.spec.to_json(), found.path)
     with torch.device("meta"):
         weights.check_fit(Model(found.spec).net.state_dict(), found.tensors, found.path)
     return found

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from cm import limits
 from cm.checkpoints.formats.published import PUBLISHED
 from cm.flags import flag
 from cm.methods.table import METHODS
@@ -19,7 +20,9 @@ class Source:
     training_mode: str = flag("", "how a bare state dict was trained", choices=tuple(METHODS))
     class_cond: bool | None = flag(None, "whether the model takes labels")
     predict_xstart: bool | None = flag(None, "the same as --prediction x0")
-    small_size: int | None = flag(None, "height of a super-resolution model's input", low=1)
+    small_size: int | None = flag(
+        None, "height of a super-resolution model's input", low=1, high=limits.IMAGE_SIDE
+    )
     weight_schedule: str = flag("karras", "it matters only in training", inert=True)
     use_kl: bool = flag(False, "it matters only in training", inert=True)
     rescale_learned_sigmas: bool = flag(False, "it matters only in training", inert=True)
@@ -32,8 +35,8 @@ class ClassifierSource:
     classifier_path: str = flag("", "a noisy classifier: a weights file or run folder")
     classifier_scale: float = flag(1.0, "weight of its gradient", low=0)
     classifier_use_fp16: bool | None = flag(None, "as --use_fp16, for the classifier")
-    classifier_width: int = flag(128, "as --num_channels", low=1)
-    classifier_depth: int = flag(2, "as --num_res_blocks", low=1)
+    classifier_width: int = flag(128, "as --num_channels", low=1, high=limits.WIDTH)
+    classifier_depth: int = flag(2, "as --num_res_blocks", low=1, high=limits.BLOCKS)
     classifier_attention_resolutions: tuple[int, ...] = flag(
         (32, 16, 8), "as --attention_resolutions", low=1
     )

@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
-from cm import log, storage, torch_files
-from cm.checkpoints import weights
+from cm import limits, log, records, storage, torch_files
+from cm.checkpoints import stored, weights
 from cm.checkpoints.weights import Weights
 from cm.errors import NewerFormat, Unreachable, UserError
 
@@ -72,7 +72,7 @@ def read(folder: str, step: int) -> Checkpoint:
     found = weights.description(state, path)
     if found is None or "record" not in found:
         raise UserError(f"{path} was not written by cm.")
-    return Checkpoint(folder, step, json.loads(found["record"]), dict(state))
+    return Checkpoint(folder, step, stored.run_record(found["record"], path), dict(state))
 
 
 def newest(folder: str, load: Callable[[Checkpoint], T]) -> T | None:
@@ -115,13 +115,22 @@ def prune(folder: str, keep: int, current: int) -> None:
             storage.remove(storage.join(folder, file_name(role, step)))
 
 
+def _command_of(run: Path) -> str:
+    """The run's config has another name if config.json is the user's."""
+    for path in map(str, [run / "config.json", *sorted(run.glob("config-*.json"))]):
+        with suppress(OSError, UserError):
+            text = storage.read(path, limits.CONFIG_BYTES)
+            return records.read(text, path, {"command": str})["command"]
+    return ""
+
+
 def newest_run(commands: tuple[str, ...]) -> str:
     """The folder under ./runs in which one of `commands` saved last."""
-    for state in sorted(Path(RUNS).glob("*/state*.pt"), key=os.path.getmtime, reverse=True):
-        with suppress(OSError, ValueError):
-            if json.loads(state.with_name("config.json").read_text()).get("command") in commands:
-                log.say(f"no --model_path given; using the newest run, {state.parent.absolute()}")
-                return str(state.parent.absolute())
+    states = filter(os.path.isfile, Path(RUNS).glob("*/state*.pt"))
+    for state in sorted(states, key=os.path.getmtime, reverse=True):
+        if _command_of(state.parent) in commands:
+            log.say(f"no --model_path given; using the newest run, {state.parent.absolute()}")
+            return str(state.parent.absolute())
     raise UserError(
         f"No --model_path was given, and {os.path.abspath(RUNS)} holds no run of {commands[0]}. "
         "Train one first, or give --model_path."

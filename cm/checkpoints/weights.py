@@ -11,10 +11,11 @@ from typing import IO, Any
 import torch
 from torch import Tensor
 
-from cm import storage
+from cm import records, storage
+from cm.checkpoints import stored
 from cm.diffusion.model import Model, NetworkFactory
 from cm.diffusion.options import Spec
-from cm.errors import UserError, check_version
+from cm.errors import UserError, check_version, parsing
 from cm.networks.table import driver_of
 
 FORMAT_VERSION = 2  # the newest; each file has the oldest that can describe it
@@ -63,9 +64,10 @@ def described(
 
 def description(state: Any, path: str) -> Mapping[str, Any] | None:
     """What `described` added; None for another program's file."""
-    found = getattr(state, "_metadata", {}).get("cm")
-    if found is not None:
-        check_version(path, found["format_version"], FORMAT_VERSION)
+    with parsing(path, records.RESTORE):
+        found = getattr(state, "_metadata", {}).get("cm")
+        if found is not None:
+            check_version(path, found.get("format_version"), FORMAT_VERSION)
     return found
 
 
@@ -76,7 +78,10 @@ def unpacked(state: Any, path: str) -> Weights | None:
         return None
     if "spec" not in found:
         raise UserError(f"{path} holds no model. Give the run's folder, or a model or ema file.")
-    return Weights(Spec.from_json(found["spec"]), dict(state), path, json.loads(found["notes"]))
+    if not isinstance(state, dict) or not all(isinstance(v, Tensor) for v in state.values()):
+        raise UserError(f"{path} holds more than tensors. Give the unmodified file.")
+    spec, notes = stored.spec(found["spec"], path), stored.notes(found.get("notes", "{}"), path)
+    return Weights(spec, dict(state), path, notes)
 
 
 def check_fit(wanted: Mapping[str, Tensor], have: Mapping[str, Tensor], path: str) -> None:

@@ -17,7 +17,7 @@ from cm.flags import Size
 from cm.generation import conditions, outputs, pictures
 from cm.generation.options import Output, Pictures
 from cm.generation.outputs import Bytes
-from cm.generation.over_ranks import default_batch, map_over_ranks
+from cm.generation.over_ranks import batch_for, map_over_ranks
 from cm.networks.options import Runtime
 from cm.planning import sample_plan
 from cm.planning.settings import Settings
@@ -41,6 +41,8 @@ def run(settings: Settings) -> None:
     count = len(source) - (task == "interpolate")
     if not count:
         raise UserError("Interpolation needs two pictures. Give a folder with both as --input.")
+    each = options.frames if task == "interpolate" else 1
+    batch_size = batch_for(spec, device, output.batch_size, count, each)
     labels = pictures.labels_of(source, spec, given.label, count)
     model = loading.for_inference(found, settings.build(Runtime))
     asked = conditions.asked(model, labels, given.vector)
@@ -61,9 +63,7 @@ def run(settings: Settings) -> None:
         return list(zip(outputs.to_bytes(before, rounded=True), frames, strict=True))
 
     shown, errors = [], []
-    rounds = map_over_ranks(
-        count, output.batch_size or default_batch(spec, device), work, "pictures"
-    )
+    rounds = map_over_ranks(count, batch_size, work, "pictures")
     for index, (before, frames) in enumerate(pair for chunk in rounds for pair in chunk):
         for path, frame in zip(paths[index], frames, strict=True):
             outputs.write_png(path, frame, task)

@@ -1,9 +1,10 @@
 """The evaluate command."""
 
 import json
+import math
 from typing import Any
 
-from cm import dist_util, guard, log, records, storage
+from cm import dist_util, guard, limits, log, records, storage
 from cm.data.images import survey
 from cm.errors import Unreadable, UserError, check_version
 from cm.flags import Size
@@ -30,6 +31,9 @@ def run(settings: Settings) -> None:
         sets.append(ImageSet(options.samples, "The sample set"))
     dist_util.from_rank0(lambda: _check_outputs(options, sets))
     shape = _shape(sets, options.image_size)
+    most = min(options.batch_size, max(len(s.source or ()) for s in sets))
+    what, mend = f"A batch of {most:,} images", "Lower --batch_size or --image_size."
+    limits.check_memory(4 * most * math.prod(shape), limits.host_memory(), what, mend)
     extractor = features.load(settings.build(Features), dist_util.dev())
     found = [s.summarize(extractor, shape, options.batch_size, s is sets[0]) for s in sets]
 

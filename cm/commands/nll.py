@@ -12,7 +12,7 @@ from cm.errors import UserError
 from cm.generation import outputs, pictures
 from cm.generation.draw import labelled
 from cm.generation.options import Likelihood, Output
-from cm.generation.over_ranks import default_batch, map_over_ranks
+from cm.generation.over_ranks import batch_for, map_over_ranks
 from cm.networks.options import Runtime
 from cm.planning.settings import Settings
 from cm.planning.usage import Usage
@@ -59,7 +59,7 @@ def run(settings: Settings) -> None:
 
     sums: dict[str, np.ndarray] = {}
     for done, terms in map_over_ranks(
-        count, output.batch_size or default_batch(spec, device), work
+        count, batch_for(spec, device, output.batch_size, count), work
     ):
         sums = {name: sums.get(name, 0) + term for name, term in terms.items()}
         log.say(f"done {done} samples: bpd={sums['total_bpd'] / done}")

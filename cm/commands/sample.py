@@ -6,16 +6,17 @@ from cm import dist_util, log
 from cm.checkpoints import loading
 from cm.checkpoints.weights import Weights, on_host
 from cm.commands import evaluate, models
+from cm.data import caches
 from cm.data.sources import Source, open_source
 from cm.diffusion.guidance import Guided
 from cm.diffusion.options import Spec
 from cm.errors import UserError
 from cm.flags import Size, spell
-from cm.generation import conditions, outputs, pictures, sample_files, unfinished
+from cm.generation import conditions, outputs, pictures, unfinished
 from cm.generation.draw import draw, labels_for
 from cm.generation.options import Output, Sampling
 from cm.generation.outputs import Bytes
-from cm.generation.over_ranks import default_batch
+from cm.generation.over_ranks import batch_for
 from cm.generation.sample_files import SampleFiles
 from cm.networks.options import Runtime
 from cm.planning import sample_plan
@@ -46,6 +47,7 @@ def run(settings: Settings, commands: tuple[str, ...] = loading.GENERATORS) -> N
 
     with_classes = guided.classifier.spec if guided.classifier else spec
     count = options.num_samples or (len(given) if given else 10000 if found.bare else 64)
+    batch_size = batch_for(spec, dist_util.dev(), output.batch_size, count)
     digest = dist_util.from_rank0(found.digest)
     request = dist_util.from_rank0(lambda: _request(settings, digest, guided, given))
     files = SampleFiles((count, *spec.image_size, spec.channels), options.save_png, given, request)
@@ -66,7 +68,6 @@ def run(settings: Settings, commands: tuple[str, ...] = loading.GENERATORS) -> N
         cond = replace(asked.in_turn(ids), image=image)
         return outputs.to_bytes(draw(guided, plan, options.seed, ids, cond))
 
-    batch_size = output.batch_size or default_batch(spec, dist_util.dev())
     flags = {**sampling.implied, **settings.given}
     record = {
         "format_version": evaluate.FORMAT_VERSION,
@@ -82,14 +83,14 @@ def run(settings: Settings, commands: tuple[str, ...] = loading.GENERATORS) -> N
 
 
 def _request(settings: Settings, digest: str, guided: Guided, given: Source | None) -> bytes:
-    """Models and inputs count by their contents, not by their paths."""
+    """Models count by their weights, and inputs by their files' sizes and times."""
     flags = {name: settings[name] for name in settings.known if name not in _OF_THE_LAUNCH}
     helpers = [
         Weights(model.spec, on_host(model.net.state_dict())).digest()
         for model in (guided.guide, guided.classifier)
         if model is not None
     ]
-    inputs = sample_files.stamps_of(given) if given else ()
+    inputs = given and (caches.key(given, ()) or given.fingerprint())
     return unfinished.request_of(flags, guided.model.spec, digest, helpers, inputs)
 
 

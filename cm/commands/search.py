@@ -16,7 +16,7 @@ from cm.flags import as_line, flags_of, spell
 from cm.generation import conditions, outputs
 from cm.generation.draw import labels_for
 from cm.generation.options import Output, Sampling, Search
-from cm.generation.over_ranks import default_batch
+from cm.generation.over_ranks import batch_for
 from cm.generation.scoring import Scorer
 from cm.metrics.options import Features
 from cm.metrics.sets import ImageSet
@@ -64,7 +64,8 @@ def run(settings: Settings) -> None:
     usage = usage.without(unread, "on the search, which always samples with multistep")
     models.report(settings, found.spec, usage)
     guided = Guided(loading.for_inference(found, settings.build(Runtime)))
-    batch_size = output.batch_size or default_batch(found.spec, dist_util.dev())
+    count = max(2, sampling.num_samples or 10000)
+    batch_size = batch_for(found.spec, dist_util.dev(), output.batch_size, count)
     score = Scorer(
         ImageSet(options.ref_batch, "--ref_batch"), settings.build(Features), found.spec, batch_size
     )
@@ -72,7 +73,6 @@ def run(settings: Settings) -> None:
     path = storage.join(folder, "multistep.json")
     dist_util.from_rank0(lambda: guard.check([(path, Purpose.SEARCH)]))
 
-    count = max(2, sampling.num_samples or 10000)
     labels = labels_for(found.spec, sampling.label, sampling.seed, range(count))
     cond = conditions.asked(guided.model, labels, sampling.vector)
 

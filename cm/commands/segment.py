@@ -28,7 +28,7 @@ from cm.errors import UserError
 from cm.generation import mask_files, outputs
 from cm.generation.draw import draw
 from cm.generation.options import Output, Segmenting
-from cm.generation.over_ranks import default_batch
+from cm.generation.over_ranks import batch_for
 from cm.metrics import overlap
 from cm.networks.options import Runtime
 from cm.planning import sample_plan
@@ -116,9 +116,10 @@ def run(settings: Settings) -> None:
     reader = scans.Reader(storage.absolute(options.data_dir), Mirror())
     cases = dist_util.from_rank0(lambda: layouts.find(reader.folder, settings["data_name"], False))
     guided = Guided(loading.for_inference(found, settings.build(Runtime)))
-    segmenter = Segmenter(
-        guided, plan, options, output.batch_size or default_batch(spec, dist_util.dev())
+    batch_size = batch_for(
+        spec, dist_util.dev(), output.batch_size, len(cases) * options.num_ensemble
     )
+    segmenter = Segmenter(guided, plan, options, batch_size)
     folder = outputs.choose_folder(output.out_dir, found.path, "segmentation")
     if folder == reader.folder:
         raise UserError(

@@ -1,10 +1,11 @@
 """The subject_train command: DreamBooth (Ruiz et al. 2023) with a label for a token."""
 
+import math
 from dataclasses import replace
 
 import numpy as np
 
-from cm import dist_util, log, storage
+from cm import dist_util, limits, log, storage
 from cm.checkpoints import loading
 from cm.checkpoints.weights import Weights
 from cm.data.images import Images, survey
@@ -18,7 +19,7 @@ from cm.diffusion.options import Solver, Spec
 from cm.errors import UserError
 from cm.generation import outputs
 from cm.generation.draw import draw, label_index, labelled, labels_for
-from cm.generation.over_ranks import default_batch, map_over_ranks
+from cm.generation.over_ranks import batch_for, map_over_ranks
 from cm.networks.options import Runtime
 from cm.planning.facts import TrainCommand
 from cm.planning.options import SubjectTuning
@@ -50,11 +51,14 @@ def _subject_and_prior(request: DataRequest) -> TrainingData:
     channels = settings["channels"] or base.spec.channels
     data = replace(settings.build(Data), channels=channels, num_classes=None)
 
+    def opened(path: str, flag: str) -> Source:
+        return open_source(path, flag).as_trained_on(request.fingerprint)
+
     def pictures(source: Source, labels: np.ndarray | int) -> Images:
         classes = names, np.full(len(source), labels)
         return Images(source, data, settings["image_size"], survey(source), classes)
 
-    subject = pictures(open_source(settings["data_dir"], "--data_root"), len(names) - 1)
+    subject = pictures(opened(settings["data_dir"], "--data_root"), len(names) - 1)
     usage = Usage((Data, SubjectTuning))
     usage = usage.without(["class_cond", "labels", "num_classes"], "on a subject")
     prior, drawn = None, ""
@@ -62,7 +66,7 @@ def _subject_and_prior(request: DataRequest) -> TrainingData:
         usage = usage.without(["reg_data_root", "num_class_images"], "with --prior_loss_weight 0")
     elif options.reg_data_root:
         usage = usage.without(["num_class_images"], "beside --reg_data_root")
-        prior = pictures(open_source(options.reg_data_root, "--reg_data_root"), word)
+        prior = pictures(opened(options.reg_data_root, "--reg_data_root"), word)
     else:
         mirror = Mirror()
         if request.resumed:
@@ -95,6 +99,8 @@ def _draw_prior(settings: Settings, base: Weights, word: int, mirror: Mirror) ->
     """Half of the pictures show the subject's class; the rest keep the other classes in place."""
     spec, count, seed = base.spec, settings["num_class_images"], settings["seed"]
     guided = Guided(loading.for_inference(base, replace(settings.build(Runtime), compile=False)))
+    what, mend = f"A prior of {count:,} pictures", "Lower --num_class_images."
+    limits.check_memory(2 * count * math.prod(spec.picture_shape), limits.host_memory(), what, mend)
     labels = labels_for(spec, (), seed, range(count))
     if labels is not None:
         labels[::2] = word
@@ -106,7 +112,9 @@ def _draw_prior(settings: Settings, base: Weights, word: int, mirror: Mirror) ->
             draw(guided, plan, seed, ids, labelled(labels).in_turn(ids)), rounded=True
         )
 
-    chunks = list(map_over_ranks(count, default_batch(spec, dist_util.dev()), work, "images"))
+    chunks = list(
+        map_over_ranks(count, batch_for(spec, dist_util.dev(), None, count), work, "images")
+    )
     images = dist_util.from_rank0(lambda: np.concatenate(chunks))
 
     def write(path: str) -> None:

@@ -120,7 +120,7 @@ def _size(request: DataRequest, seen: Size, uniform: bool) -> Size:
 
 def _images(request: DataRequest, path: str, flag: str) -> Images:
     settings = request.settings
-    data, source = settings.build(Data), open_source(path, flag)
+    data, source = settings.build(Data), open_source(path, flag).as_trained_on(request.fingerprint)
     seen = survey(source)
     size = _size(request, seen.size, seen.uniform)
     low_res = settings["small_size"] if "small_size" in settings.known else 0

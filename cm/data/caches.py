@@ -4,7 +4,7 @@ import hashlib
 import os
 
 from cm import storage
-from cm.data.sources import Files, Source, Zip
+from cm.data.sources import Source
 
 
 def folder(kind: str) -> str:
@@ -19,9 +19,8 @@ def key(source: Source, purpose: tuple[object, ...]) -> str:
     """
     if storage.is_remote(source.path):
         return ""
-    loose = isinstance(source, Files) and not isinstance(source, Zip)
     digest = hashlib.sha256(repr((*purpose, source.fingerprint())).encode())
-    for path in map(source.where, range(len(source))) if loose else [source.path]:
+    for path in source.files():
         stat = os.stat(path)
         digest.update(repr((path, stat.st_size, stat.st_mtime_ns)).encode())
     return digest.hexdigest()[:32]

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from cm import limits
 from cm.flags import flag
 
 
@@ -16,8 +17,12 @@ class Data:
         "where classes come from: subfolders, or file names up to the first underscore",
         choices=("auto", "folders", "prefix"),
     )
-    channels: int | None = flag(None, "1 for grey, 3 for colour; default: as the data", low=1)
-    num_classes: int | None = flag(None, "rows of the label table; default: as the data", low=1)
+    channels: int | None = flag(
+        None, "1 for grey, 3 for colour; default: as the data", low=1, high=limits.CHANNELS
+    )
+    num_classes: int | None = flag(
+        None, "rows of the label table; default: as the data", low=1, high=limits.CLASSES
+    )
     random_flip: bool = flag(False, "mirror half of the images left to right")
     random_crop: bool = flag(False, "zoom in by up to 1.25 and crop at a random place")
     skip_unreadable: bool = flag(

@@ -1,5 +1,6 @@
 """Numbered pictures, whatever holds them: a folder, a zip, arrays or one file."""
 
+import copy
 import hashlib
 import io
 import json
@@ -12,7 +13,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, suppress
 from importlib import resources
-from typing import IO
+from typing import IO, Self
 
 import numpy as np
 
@@ -58,13 +59,28 @@ class Source(ABC):
 
     def fingerprint(self) -> str:
         """Of all names and a few pictures: enough to notice another data set, wherever it lies."""
-        digest = hashlib.sha256("\n".join(self.names).encode(errors="replace"))
-        return digest.hexdigest()[:16] + "".join(f"-{self._mark(i)}" for i in self.spread(8))
+        return _digest(self.names) + "".join(f"-{self._mark(i)}" for i in self.spread(8))
+
+    def as_trained_on(self, fingerprint: str) -> Self:
+        """A run of the first release, which read fewer formats, goes on with the files it had."""
+        if not fingerprint:
+            return self
+        fewer = [name for name in self.names if name.lower().endswith(decode.FIRST_EXTENSIONS)]
+        if len(fewer) == len(self) or _digest(fewer) not in fingerprint.split("-"):
+            return self
+        log.notice(f"this run began without {len(self) - len(fewer)} pictures, and goes on so.")
+        older = copy.copy(self)
+        older.names = fewer
+        return older
 
     def _mark(self, index: int) -> str:
         with suppress(Unreadable):
             return f"{zlib.crc32(self.read(index).tobytes()):08x}"
         return "?"
+
+
+def _digest(names: Sequence[str]) -> str:
+    return hashlib.sha256("\n".join(names).encode(errors="replace")).hexdigest()[:16]
 
 
 def same_data(before: str, now: str) -> bool:

@@ -6,6 +6,7 @@ import math
 from dataclasses import dataclass
 from typing import Any, Self
 
+from cm import limits
 from cm.flags import Size, added, flag
 from cm.networks import table as networks
 from cm.networks.options import Architecture
@@ -28,7 +29,9 @@ class Spec(Architecture):
     time_scale: float = flag(
         0.25, "the network's time input is this times ln(sigma)", positive=True, only=_EDM
     )
-    diffusion_steps: int = flag(1000, "timesteps of a discrete-time model", low=2, only=_DISCRETE)
+    diffusion_steps: int = flag(
+        1000, "timesteps of a discrete-time model", low=2, only=_DISCRETE, high=limits.NOISE_LEVELS
+    )
     noise_schedule: str = flag(
         "linear", "betas of a discrete-time model", choices=("linear", "cosine"), only=_DISCRETE
     )
@@ -142,7 +145,10 @@ class Solver:
         choices=("auto", *SAMPLERS),
     )
     steps: int | None = flag(
-        None, "solver steps; for a consistency model without --ts, network calls", low=1
+        None,
+        "solver steps; for a consistency model without --ts, network calls",
+        low=1,
+        high=limits.NOISE_LEVELS,
     )
     ts: tuple[int, ...] = flag(
         (), "rising indices into the grid of --steps levels, as 0,22,39", low=0, only=("multistep",)
@@ -168,7 +174,9 @@ class Edit:
     """Edit"""
 
     task: str = flag("", "what to do with the pictures", choices=TASKS)
-    steps: int | None = flag(None, "noise levels to pass; default: by model and task", low=1)
+    steps: int | None = flag(
+        None, "noise levels to pass; default: by model and task", low=1, high=limits.NOISE_LEVELS
+    )
     factor: int = flag(
         4, "superres: how many times smaller the input is", low=2, only=("superres",)
     )
@@ -178,5 +186,7 @@ class Edit:
         positive=True,
         only=("stroke", "denoise", "interpolate"),
     )
-    frames: int = flag(8, "interpolate: pictures for each pair", low=2, only=("interpolate",))
+    frames: int = flag(
+        8, "interpolate: pictures for each pair", low=2, only=("interpolate",), high=limits.REPEATS
+    )
     seed: int = flag(42, "seed of the noise")

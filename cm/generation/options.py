@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from cm import limits
 from cm.flags import flag
 
 _LABEL = "class names or indices, used in turn; default: all equally, shuffled"
@@ -23,7 +24,9 @@ class Output:
 class Sampling:
     """Samples"""
 
-    num_samples: int | None = flag(None, "default: 64, or 10000 from OpenAI's files", low=1)
+    num_samples: int | None = flag(
+        None, "default: 64, or 10000 from OpenAI's files", low=1, high=limits.SAMPLES
+    )
     seed: int = flag(42, "fixes the noise and label of each sample")
     label: tuple[str, ...] = flag((), _LABEL, aliases=_LABEL_ALIASES)
     vector: tuple[float, ...] = flag((), _VECTOR, since=2)
@@ -73,7 +76,7 @@ class Segmenting:
     """Segmentation"""
 
     data_dir: str = flag("", "the images; where masks are there too, they are scored")
-    num_ensemble: int = flag(5, "samples for each image, which vote", low=1)
+    num_ensemble: int = flag(5, "samples for each image, which vote", low=1, high=limits.REPEATS)
     seed: int = flag(42, "seed of the noise")
     num_samples: int = flag(1, "every image is segmented once", inert=True)
     debug: bool = flag(False, "overlays and uncertainty maps are always written", inert=True)

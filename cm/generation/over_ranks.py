@@ -1,14 +1,16 @@
 """Splits numbered work over the ranks, and hands the results to rank 0 in order."""
 
+import math
 import time
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 import torch
 
-from cm import dist_util, log
+from cm import dist_util, limits, log
 from cm.data.loader import share
 from cm.diffusion.options import Spec
+from cm.networks.table import driver_of
 
 T = TypeVar("T")
 _REPORT_SECONDS = 10
@@ -18,6 +20,29 @@ def default_batch(spec: Spec, device: torch.device) -> int:
     """On a CPU, as many as keep a layer's activations in the cache; on a GPU, enough to fill it."""
     pixels = spec.grid.height * spec.grid.width
     return max(1, min(256, (2**18 if device.type == "cuda" else 2**14) // pixels))
+
+
+def batch_for(
+    spec: Spec, device: torch.device, wanted: int | None, count: int, each: int = 1
+) -> int:
+    """--batch_size or the default, if it can fit. There are `count` items of `each` images."""
+    batch = min(wanted or default_batch(spec, device), limits.BATCH)
+    images = each * min(batch, math.ceil(count / dist_util.world_size()))
+    what = f"A pass over {images:,} image(s) of {spec.image_size.height}x{spec.image_size.width}"
+    mend = "Lower --batch_size." if min(batch, count) > 1 else "Use a larger machine."
+    limits.check_memory(images * least_bytes(spec), device_memory(device), what, mend)
+    return batch
+
+
+def least_bytes(spec: Spec) -> int:
+    """For one image in a pass: a few copies in fp32, and the activations in half precision."""
+    return 4 * 4 * math.prod(spec.shape) + 2 * driver_of(spec.network).least_activations(spec)
+
+
+def device_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    return limits.host_memory()
 
 
 def map_over_ranks(

@@ -3,7 +3,6 @@
 import itertools
 import json
 import math
-import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -170,9 +169,3 @@ def _of_the_first_release(folder: str, pictures: Sequence[str]) -> set[str]:
         return set()
     listed = {storage.join(folder, name) for name in (*record["outputs"], _GRID_FILE)}
     return listed | set(pictures) if _PICTURES in record["outputs"] else listed
-
-
-def stamps_of(source: Source) -> list[object]:
-    """Values that change if any of its pictures does."""
-    local = [] if storage.is_remote(source.path) else source.files()
-    return [source.fingerprint(), *((s.st_size, s.st_mtime_ns) for s in map(os.stat, local))]

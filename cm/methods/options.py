@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from cm import limits
 from cm.flags import flag
 
 
@@ -21,7 +22,7 @@ class Pretraining:
     """Training a teacher first"""
 
     pretrain_steps: int | None = flag(
-        None, "how many of the steps train the diffusion teacher", low=0
+        None, "how many of the steps train the diffusion teacher", low=0, high=limits.STEPS
     )
     tune_lr_scale: float = flag(0.6, "--lr is multiplied by this after pre-training", positive=True)
 
@@ -91,8 +92,8 @@ class Grid:
         "how the number of noise levels moves",
         choices=("fixed", "progressive", "progdist"),
     )
-    start_scales: int = flag(40, "noise levels at first", low=1)
-    end_scales: int = flag(40, "noise levels at last", low=1)
+    start_scales: int = flag(40, "noise levels at first", low=1, high=limits.NOISE_LEVELS)
+    end_scales: int = flag(40, "noise levels at last", low=1, high=limits.NOISE_LEVELS)
 
 
 @dataclass(frozen=True)

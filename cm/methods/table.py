@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from cm import limits
 from cm.diffusion.options import Guidance, Spec
 from cm.flags import flag
 from cm.methods.options import (
@@ -60,9 +61,12 @@ class Cmt:
     """cmt"""
 
     midtrain_steps: int | None = flag(
-        None, "how many of the steps regress on the teacher's trajectories", low=1
+        None,
+        "how many of the steps regress on the teacher's trajectories",
+        low=1,
+        high=limits.STEPS,
     )
-    trajectory_steps: int = flag(16, "teacher calls in one trajectory", low=2)
+    trajectory_steps: int = flag(16, "teacher calls in one trajectory", low=2, high=limits.REPEATS)
 
 
 @dataclass(frozen=True)
@@ -70,7 +74,7 @@ class Scm:
     """scm"""
 
     tangent_warmup_steps: int | None = flag(
-        None, "steps until the tangent has its full weight", low=0
+        None, "steps until the tangent has its full weight", low=0, high=limits.STEPS
     )
 
 
@@ -89,7 +93,7 @@ class Halving:
     """progdist"""
 
     distill_steps_per_iter: int | None = flag(
-        None, "steps for each halving; default: an even share", low=1
+        None, "steps for each halving; default: an even share", low=1, high=limits.STEPS
     )
 
 

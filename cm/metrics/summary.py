@@ -11,9 +11,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from cm import dist_util, storage
+from cm import dist_util, records, storage
 from cm.data.arrays import Arrays
-from cm.errors import UserError, check_version
+from cm.errors import UserError, check_version, parsing
 from cm.metrics import distances
 from cm.metrics.features import INCEPTION, Extractor
 
@@ -48,20 +48,35 @@ def read(arrays: Arrays) -> Summary:
     """cm's statistics, or OpenAI's or EDM's `mu` and `sigma`."""
 
     def tensor(name: str) -> Any:
-        return torch.from_numpy(np.array(arrays[name])) if name in arrays.names else None
+        if name not in arrays.names:
+            return None
+        with parsing(f"{name} in {arrays.path}", "Compute it again."):
+            if arrays[name].dtype.kind not in "fiu" or not np.isfinite(arrays[name]).all():
+                raise ValueError("it must hold finite numbers")
+            return torch.from_numpy(np.array(arrays[name]))
 
     info: dict[str, Any] = {}
     if "info" in arrays.names:
-        info = json.loads(arrays["info"].tobytes())
+        kinds = {"identity": str, "count": int, "shape": list[int]}
+        text, mend = arrays["info"].tobytes(), "Compute it again."
+        info = records.read(text, arrays.path, {"format_version": Any}, kinds, mend)
         check_version(arrays.path, info.pop("format_version"), FORMAT_VERSION)
     mean, cov = tensor("mu"), tensor("sigma")
     if cov is None or mean.ndim != 1 or cov.shape != (len(mean), len(mean)):
         raise UserError(
             f"{arrays.path} needs mu of shape [F] and sigma of [F, F]. Compute it again."
         )
+    rows, probabilities = tensor("rows"), tensor("probabilities")
+    sound = (
+        len(info.get("shape", "CHW")) == 3
+        and (rows is None or rows.shape[1:] == mean.shape)
+        and (probabilities is None or probabilities.ndim == 2)
+    )
+    if not sound:
+        raise UserError(f"The parts of {arrays.path} do not fit each other. Compute it again.")
     if not info and len(mean) == 2048:
         info = {"identity": INCEPTION}
-    return Summary(mean.double(), cov.double(), tensor("rows"), tensor("probabilities"), info)
+    return Summary(mean.double(), cov.double(), rows, probabilities, info)
 
 
 @torch.no_grad()

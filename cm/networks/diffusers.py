@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor, nn
 
-from cm.errors import UserError, require
+from cm import limits, records
+from cm.errors import UserError, parsing, require
 from cm.networks.driver import Driver
 from cm.networks.options import Runtime, check_size
 
@@ -30,11 +31,27 @@ class DiffusersUNet(nn.Module):
         return self.unet(x, t, class_labels=y if self.labelled else None, return_dict=False)[0]
 
 
+def check_config(text: str | bytes, where: str) -> None:
+    """diffusers allocates whatever a config says before it looks at the weights."""
+    diffusers = require("diffusers", "diffusers", "A diffusers model")
+    sizes = {"layers_per_block": int, "block_out_channels": list[int]}
+    config = records.read(text, where, optional=sizes, mend="Fetch it again.")
+    blocks = config.get("layers_per_block", 2) * len(config.get("block_out_channels", ()))
+    if max(blocks, config.get("layers_per_block", 2)) > limits.BLOCKS:
+        raise UserError(f"{where} asks for over {limits.BLOCKS} blocks. Fetch it again.")
+    with parsing(where, "Fetch it again."), torch.device("meta"):
+        size = sum(param.nbytes for param in diffusers.UNet2DModel.from_config(config).parameters())
+    limits.check_memory(size, limits.host_memory(), f"The network of {where}", "Check its config.")
+
+
 class DiffusersDriver(Driver):
     label_table = "unet.class_embedding.weight"
 
     def build(self, spec: Spec, factory: object) -> nn.Module:
         return DiffusersUNet(spec.network_config)
+
+    def check(self, spec: Spec) -> None:
+        check_config(spec.network_config, "its diffusers config")
 
     def refitted(self, old: Spec, new: Spec) -> Spec:
         if new.vector_size:

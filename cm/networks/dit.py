@@ -161,6 +161,13 @@ class DitDriver(BuiltInDriver):
         check_size(spec, spec.patch_size, "another --patch_size")
         return spec
 
+    def check(self, spec: Spec) -> None:
+        self.completed(spec)
+
+    def least_activations(self, spec: Spec) -> int:
+        tokens = spec.shape[1] * spec.shape[2] // spec.patch_size**2
+        return 5 * tokens * spec.width  # a block's input, and its MLP's hidden layer
+
     def refitted(self, old: Spec, new: Spec) -> Spec:
         return self.completed(new)
 

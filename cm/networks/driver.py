@@ -61,6 +61,13 @@ class Driver:
         """A new model's spec with nothing left implicit. One that cannot be built is refused."""
         return spec
 
+    def check(self, spec: Spec) -> None:
+        """Refuse a file's spec that cannot be built, or only by taking all memory."""
+
+    def least_activations(self, spec: Spec) -> int:
+        """How many values a pass over one image holds at once, at the very least."""
+        return 0
+
     def refitted(self, old: Spec, new: Spec) -> Spec:
         """`new`, with the settings that depend on its size and channels brought along."""
         return new

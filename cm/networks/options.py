@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Self
 
+from cm import limits
 from cm.errors import UserError
 from cm.flags import Size, added, flag
 
@@ -20,11 +21,15 @@ class Architecture:
     """Network"""
 
     image_size: Size = flag(Size(64, 64), "pixels: 48, or 64x128 for height and width")
-    num_channels: int = flag(128, "width of the first level", low=2)
+    num_channels: int = flag(128, "width of the first level", low=2, high=limits.WIDTH)
     channel_mult: tuple[float, ...] = flag(
-        (), "width of each level, in units of num_channels; empty: by image size", positive=True
+        (),
+        "width of each level, in units of num_channels; empty: by image size",
+        positive=True,
+        high=limits.WIDTH_FACTOR,
+        longest=limits.LEVELS,
     )
-    num_res_blocks: int = flag(2, "residual blocks in each level", low=1)
+    num_res_blocks: int = flag(2, "residual blocks in each level", low=1, high=limits.BLOCKS)
     attention_resolutions: tuple[int, ...] = flag(
         (32, 16, 8), "heights of the feature maps that get attention", low=1
     )
@@ -38,10 +43,12 @@ class Architecture:
     )
     dropout: float = flag(0.0, "dropout probability inside the blocks", low=0, high=0.99)
     learn_sigma: bool = flag(False, "discrete-time models: also predict the variance")
-    patch_size: int = flag(1, "fold patches of this side into channels before the network", low=1)
-    norm_groups: int = flag(32, "most groups in a group norm", low=1)
-    depth: int = flag(12, "dit: transformer blocks", low=1, since=2)
-    width: int = flag(384, "dit: size of a token", low=4, since=2)
+    patch_size: int = flag(
+        1, "fold patches of this side into channels before the network", low=1, high=limits.PATCH
+    )
+    norm_groups: int = flag(32, "most groups in a group norm", low=1, high=limits.WIDTH)
+    depth: int = flag(12, "dit: transformer blocks", low=1, high=limits.BLOCKS, since=2)
+    width: int = flag(384, "dit: size of a token", low=4, high=limits.WIDTH, since=2)
     channels: int = 3
     cond_channels: int = 0  # of an image joined to the input
     num_classes: int = 0

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from cm import limits
 from cm.data.options import Data
 from cm.diffusion.options import Spec
 from cm.flags import flag
@@ -22,10 +23,14 @@ class Run:
     preset: str = flag("", "a named set of flags", choices=("", *PRESETS))
     seed: int = flag(0, "fixes the weights' start, the data order and all noise")
     total_training_steps: int = flag(
-        0, "updates in all, every stage included; 0: until stopped", low=0
+        0, "updates in all, every stage included; 0: until stopped", low=0, high=limits.STEPS
     )
-    global_batch_size: int = flag(64, "images in one update, over all ranks", low=1)
-    batch_size: int = flag(-1, "images on each rank, in place of --global_batch_size", low=-1)
+    global_batch_size: int = flag(
+        64, "images in one update, over all ranks", low=1, high=limits.BATCH
+    )
+    batch_size: int = flag(
+        -1, "images on each rank, in place of --global_batch_size", low=-1, high=limits.BATCH
+    )
     microbatch: str = flag(
         "-1", "images in one pass; -1: the rank's share; auto: the most that fit"
     )
@@ -48,9 +53,13 @@ class Optimization:
     lr: float = flag(1e-4, "learning rate", positive=True)
     adam_beta2: float = flag(0.999, "decay of Adam's second moment", low=0, high=0.999999)
     weight_decay: float = flag(0.0, "decoupled, except with radam", low=0)
-    lr_warmup_steps: int = flag(0, "the rate rises over each stage's first steps", low=0)
+    lr_warmup_steps: int = flag(
+        0, "the rate rises over each stage's first steps", low=0, high=limits.STEPS
+    )
     lr_decay: float = flag(0.0, "last share of each stage over which it falls to 0", low=0, high=1)
-    lr_anneal_steps: int = flag(0, "it falls to 0 over this many steps, which end the run", low=0)
+    lr_anneal_steps: int = flag(
+        0, "it falls to 0 over this many steps, which end the run", low=0, high=limits.STEPS
+    )
     ema_rate: tuple[str, ...] = flag(
         ("power0.05", "power0.1"), "averages to keep: a rate such as 0.9999, or powerWIDTH"
     )
@@ -73,7 +82,7 @@ class Reporting:
     preview_interval: int = flag(-1, "steps between preview grids; -1: none", low=-1)
     tensorboard: bool = flag(False, "also log to tb/ in the run's folder")
     eval_interval: int = flag(-1, "steps between evaluations, which keep best.pt; -1: none", low=-1)
-    eval_samples: int = flag(2000, "samples in each evaluation", low=2)
+    eval_samples: int = flag(2000, "samples in each evaluation", low=2, high=limits.SAMPLES)
     eval_reference: str = flag("", "real images or statistics to compare with; default: the data")
 
 
@@ -100,7 +109,7 @@ class SubjectTuning:
     token: str = flag("", "the name by which sampling will ask for the subject")
     class_word: str = flag("", "the class that the subject belongs to")
     reg_data_root: str = flag("", "pictures of that class; default: the model draws its own")
-    num_class_images: int = flag(200, "how many it draws", low=1)
+    num_class_images: int = flag(200, "how many it draws", low=1, high=limits.SAMPLES)
     prior_loss_weight: float = flag(
         1.0, "weight of their loss; 0 trains on the subject alone", low=0
     )

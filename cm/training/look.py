@@ -44,7 +44,7 @@ def look(
     latent = _latent_traits(settings["vae"], facts.base)
     factor = latent.get("latent_factor", 1)
     request = DataRequest(settings, lineage.family, network, factor, start.base, bool(saved))
-    data = open_data(request)
+    data = open_data(replace(request, fingerprint=facts.record.get("data", "")))
     dataset = data.dataset
     log.say(f"data: {dataset.summary}")
     traits = {"vector_size": 0, **dataset.traits, **latent}

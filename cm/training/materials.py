@@ -23,6 +23,7 @@ class DataRequest:
     latent_factor: int
     base: Weights | None
     resumed: bool
+    fingerprint: str = ""  # of the data that a resumed run had
 
 
 @dataclass(frozen=True)

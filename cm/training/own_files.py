@@ -1,6 +1,7 @@
 """The files that a run writes beside its checkpoints, in a folder that may hold the user's too."""
 
-from cm import config, guard, storage
+from cm import config, guard, log, storage
+from cm.errors import UserError
 from cm.planning.train_plan import TrainPlan
 from cm.purposes import Purpose
 
@@ -10,6 +11,8 @@ def begin(folder: str, plan: TrainPlan, formats: list[str], resumed_here: bool) 
 
     The logs of a run that goes on are its own, whatever has happened to them.
     """
+    if "tensorboard" in formats and log.printable(folder) != folder:
+        raise UserError(f"TensorBoard cannot write to {folder}. Give an --out_dir named in UTF-8.")
     targets = []
     if plan.reporting.eval_interval > 0 and not plan.spec.pool:
         targets += [("best.pt", Purpose.BEST), ("best.json", Purpose.BEST)]

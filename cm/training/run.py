@@ -12,7 +12,7 @@ from cm.planning import presets, train_plan
 from cm.planning.facts import TrainCommand
 from cm.planning.settings import Settings
 from cm.planning.train_plan import TrainPlan
-from cm.training import logs, look, memory, own_files, resume
+from cm.training import logs, look, memory, own_files, resume, room
 from cm.training.materials import Materials, OpenData, Start
 from cm.training.monitors import Monitors
 from cm.training.trainer import Trainer
@@ -83,9 +83,11 @@ def prepare(
         log.notice(text)
     for text in plan.warnings:
         log.warn(text)
+    finished = saved is not None and saved.step >= plan.total
+    if not (plan.run.dry_run or finished):
+        room.check(plan, Materials(data, data.dataset, [], network))
     pictures = data.dataset
     means, std = statistics(pictures)
-    finished = saved is not None and saved.step >= plan.total
     if plan.spec.vae and not (plan.run.dry_run or finished):
         data = look.encoded(data, plan)
         look.compare_contrast(statistics(data.dataset)[1], plan.spec)

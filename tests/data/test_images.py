@@ -121,6 +121,14 @@ def test_pictures_in_a_format_that_is_not_read_are_counted(capsys):
     assert "1 picture(s)" in capsys.readouterr().err
 
 
+def test_a_run_that_began_before_a_format_was_read_goes_on_without_it(monkeypatch):
+    flags = {"data_dir": folder_of("set", ["a.png", "b.ppm"]), "training_mode": "edm"}
+    with monkeypatch.context() as patch:
+        patch.setattr(decode, "EXTENSIONS", decode.FIRST_EXTENSIONS)
+        support.train(out_dir="run", **flags, total_training_steps=1)
+    assert "data: 1 images" in support.train(out_dir="run", **flags, total_training_steps=2).out
+
+
 def test_threads_take_turns_at_a_zip(monkeypatch):
     """Python 3.12.3 skips a member's extra field from wherever the last thread left the file."""
 

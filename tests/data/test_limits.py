@@ -4,6 +4,7 @@ import io
 import json
 import os
 import resource
+import shutil
 import struct
 import sys
 import zipfile
@@ -11,6 +12,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
 from cm import storage
@@ -137,6 +139,75 @@ def test_configs_past_a_limit_are_refused():
     for name, (text, _) in texts.items():
         Path(name).write_text(text)
     assert_refused([training(said, config=name) for name, (_, said) in texts.items()])
+
+
+def test_sizes_past_a_limit_are_refused(trained):
+    model = {"model_path": trained()}
+    assert_refused(
+        [
+            training("at most 16,384", num_channels=10**6),
+            training("parameters would take", num_channels=16384),
+            training("at most 128", num_res_blocks=10**6),
+            training("at most 12 values", channel_mult=[1] * 5000),
+            training("parameters would take", network="dit", width=16384, depth=128),
+            training("at most 100,000", num_classes=10**9),
+            training("pixels in all", image_size=100_000),
+            training("Loading 64 images", image_size=8192, global_batch_size=64),
+            training("at most 1,048,576", global_batch_size=10**9),
+            training("--microbatch auto", global_batch_size=100_000),
+            training("at most 100,000", training_mode="ddpm", diffusion_steps=10**10),
+            training("within 1e+18", sigma_max=1e300),
+            training("plain text", out_dir="a\0b"),
+            ("image_sample", model | {"num_samples": 10**12}, "at most 10,000,000"),
+            ("image_sample", model | {"num_samples": 10**7, "batch_size": 10**7}, "--batch_size"),
+            ("image_sample", model | {"steps": 10**10}, "at most 100,000"),
+            ("image_edit", model | {"task": "interpolate", "frames": 10**9}, "at most 1,000"),
+        ]
+    )
+
+
+def test_a_file_that_describes_itself_wrongly_is_refused(trained):
+    state = support.tensors(trained() / "model000006.pt")
+    described = state._metadata["cm"]
+    good, cases = json.loads(described["spec"]), []
+    changes = [
+        ({"num_res_blocks": 10**9}, "at most 128"),
+        ({"image_size": [8192, 8192], "attention_resolutions": [4096]}, "would take"),
+        ({"image_size": [10**6, 10**6]}, "pixels in all"),
+        ({"image_size": 8}, "image_size cannot be 8"),
+        ({"num_classes": 10**9}, "num_classes must"),
+        ({"num_channels": "wide"}, "num_channels cannot be 'wide'"),
+        ({"num_head_channels": 7}, "must divide"),
+        ({"kind": "other"}, "kind cannot be"),
+        ({"network": "other"}, "network cannot be"),
+        ({"sigma_max": float("nan")}, "sigma_max cannot be"),
+        ({"surprise": 1}, "unknown field 'surprise'"),
+    ]
+    texts = [(json.dumps(good | change), said) for change, said in changes]
+    texts += [(text, "description") for text in ("{", "[]", "{}", "[" * 100_000, 7)]
+    for number, (described["spec"], said) in enumerate(texts):
+        torch.save(state, f"{number}.pt")
+        cases.append(("image_sample", {"model_path": f"{number}.pt"}, said))
+    run = shutil.copytree(trained(), "run", ignore=shutil.ignore_patterns("*3.pt"))
+    state = support.tensors(f"{run}/state000006.pt")
+    state._metadata["cm"]["record"] = "{}"
+    torch.save(state, f"{run}/state000006.pt")
+    np.savez("info.npz", mu=np.zeros(2), sigma=np.eye(2), info=np.frombuffer(b"[", np.uint8))
+    np.savez("text.npz", mu=np.array(["a"]), sigma=np.eye(1))
+    cases += [
+        ("image_sample", {"model_path": run}, "it lacks"),
+        *(("evaluate", {"reference": n, "samples": n}, n) for n in ("info.npz", "text.npz")),
+    ]
+    assert_refused(cases)
+
+
+def test_names_that_are_not_utf_8_go_through_training_and_editing():
+    name = os.fsdecode(b"caf\xe9")
+    folder_of(name, [f"{name}/{name}.png", "b/b.png"])
+    assert "caf\\udce9 (1)" in support.train(data_dir=name, out_dir=f"{name}-run").out
+    flags = {"model_path": f"{name}-run", "input": name, "out_dir": "out"}
+    support.cli("image_edit", task="stroke", **flags).ok()
+    assert Path(f"out/images/{name}/{name}.png").exists()
 
 
 def test_a_config_may_come_through_a_shells_pipe():

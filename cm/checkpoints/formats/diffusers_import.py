@@ -6,12 +6,14 @@ import os
 import warnings
 from typing import Any
 
-from cm import log, scratch, storage
+from cm import limits, log, records, scratch, storage
+from cm.checkpoints import stored
 from cm.checkpoints.formats.openai import TIME_SCALE
 from cm.checkpoints.weights import Weights, on_host
 from cm.diffusion.options import Spec
-from cm.errors import UserError, first_line, require
-from cm.flags import Size
+from cm.errors import UserError, first_line, parsing, require
+from cm.flags import flags_of
+from cm.networks.diffusers import check_config
 
 TEXT_TO_IMAGE = (
     "is a Stable Diffusion or other latent model, and text-to-image models are not supported. "
@@ -77,7 +79,8 @@ def read(folder: str) -> Weights:
                 f"{folder} {fault} tensors, such as {report[keys][0]}. Check its config."
             )
     config = {key: value for key, value in unet.config.items() if not key.startswith("_")}
-    fields = _scheduler_fields(diffusers, scheduler, folder)
+    with parsing(f"The scheduler of {folder}", "Fetch it again."):
+        fields = _scheduler_fields(diffusers, scheduler, folder)
     channels, size = config["in_channels"], config["sample_size"]
     odd = config["class_embed_type"] or config["time_embedding_type"] != "positional" or not size
     if odd or config["out_channels"] != channels * (1 + fields.get("learn_sigma", 0)):
@@ -86,7 +89,7 @@ def read(folder: str) -> Weights:
             "with a sample_size, positional time embeddings and at most a table of classes."
         )
     spec = Spec(
-        image_size=Size(size, size) if isinstance(size, int) else Size(*size),
+        image_size=flags_of(Spec)["image_size"].parse(size),
         channels=channels,
         num_classes=config["num_class_embeds"] or 0,
         dropout=config["dropout"],
@@ -94,16 +97,15 @@ def read(folder: str) -> Weights:
         network_config=json.dumps(config),
         **fields,
     )
-    return Weights(spec, tensors, folder)
+    return Weights(stored.spec(spec.to_json(), folder), tensors, folder)
 
 
 def _json(folder: str, *names: str) -> tuple[str, dict[str, Any]]:
     for name in names:
         if os.path.exists(path := os.path.join(folder, name)):
-            try:
-                return os.path.dirname(name), json.loads(storage.read(path))
-            except ValueError as error:
-                raise UserError(f"{path} is not JSON ({error}). Fetch it again.") from error
+            text = storage.read(path, 10 * limits.CONFIG_BYTES)  # it may list every beta
+            kinds = {"_class_name": str, "num_train_timesteps": int | None}
+            return os.path.dirname(name), records.read(text, path, {}, kinds, "Fetch it again.")
     return "", {}
 
 
@@ -116,6 +118,9 @@ def _configs(folder: str, shown: str) -> tuple[str, dict[str, Any]]:
     scheduler = _json(folder, "scheduler/scheduler_config.json", "scheduler_config.json")[1]
     if unet.get("_class_name") != "UNet2DModel" or not scheduler:
         raise UserError(f"{shown} needs a UNet2DModel and its scheduler. Give a pipeline's folder.")
+    if (scheduler.get("num_train_timesteps") or 0) > limits.NOISE_LEVELS:
+        raise UserError(f"{shown} has over {limits.NOISE_LEVELS:,} timesteps. Fetch it again.")
+    check_config(json.dumps(unet), shown)
     return subfolder, scheduler
 
 

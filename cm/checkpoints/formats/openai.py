@@ -23,7 +23,7 @@ def infer(tensors: Tensors, stated: Stated, path: str) -> Spec:
     """What keys and shapes reveal, then `stated`, then OpenAI's defaults, which are announced."""
     try:
         fields = _revealed(tensors, stated)
-    except (KeyError, IndexError, ValueError) as error:
+    except (LookupError, ValueError, TypeError, ArithmeticError) as error:
         raise UserError(
             f"{path} lacks tensors of the ADM networks (such as {error}). Give the whole file of a "
             "cm, consistency_models, guided-diffusion or improved-diffusion model."

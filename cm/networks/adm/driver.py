@@ -8,11 +8,13 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
+from cm.errors import UserError
 from cm.flags import Size
 from cm.networks.adm.blocks import Conv, Pointwise
 from cm.networks.adm.classifier import Classifier
 from cm.networks.adm.unet import Encoder, UNet
 from cm.networks.driver import BuiltInDriver, Values, Workload
+from cm.networks.options import POOLS
 
 if TYPE_CHECKING:
     from cm.diffusion.options import Spec
@@ -64,6 +66,15 @@ class AdmDriver(BuiltInDriver):
     def completed(self, spec: Spec) -> Spec:
         # guided-diffusion, whose models are the discrete-time ones, has 3-D pointwise weights.
         return _checked(replace(spec, qkv_rank=3 if spec.discrete else 4).explicit())
+
+    def check(self, spec: Spec) -> None:
+        if spec.pool not in ("", *POOLS):
+            raise UserError(f"there is no classifier head {spec.pool!r:.60}.")
+        _checked(spec)
+
+    def least_activations(self, spec: Spec) -> int:
+        positions = spec.shape[1] * spec.shape[2] // spec.patch_size**2
+        return 3 * positions * spec.widths[0]  # a block's input, its norm and its output
 
     def refitted(self, old: Spec, new: Spec) -> Spec:
         old = old.explicit()

@@ -1,0 +1,49 @@
+"""Refuses a run that cannot fit in memory, before its network or a batch is made."""
+
+import math
+from contextlib import suppress
+
+import torch
+
+from cm import dist_util, limits
+from cm.checkpoints import stored
+from cm.diffusion.model import Model
+from cm.generation.over_ranks import device_memory, least_bytes
+from cm.networks.table import driver_of
+from cm.planning.train_plan import TrainPlan
+from cm.training import memory
+from cm.training.materials import Materials
+
+_SMALLER = "--dry_run shows what a run needs."
+
+
+def check(plan: TrainPlan, materials: Materials) -> None:
+    """By lower bounds, so that no run that could work is refused. All ranks must call."""
+    spec, ranks = plan.spec, dist_util.world_size()
+    stored.check(spec)  # or its checkpoints could not be loaded
+    host = min(dist_util.all_gather(limits.host_memory()))
+    room = min(dist_util.all_gather(device_memory(dist_util.dev())))
+    batch = max(math.ceil(plan.batch(stage) / ranks) for stage in plan.stages)
+    loaded = 3 * 4 * batch * math.prod(spec.shape)  # the loader works two batches ahead
+    mend = "Lower --global_batch_size or --image_size."
+    limits.check_memory(loaded, host, f"Loading {batch:,} images for each step", mend)
+    if not driver_of(spec.network).built_in:
+        return
+    with torch.device("meta"):
+        count = sum(param.numel() for param in Model(spec).parameters())
+    copies = 2 if plan.optimization.shard_state else 3  # weights, gradients and a moment
+    mend = f"Choose a smaller network; {_SMALLER}"
+    limits.check_memory(4 * copies * count, room, f"Training {count:,} parameters", mend)
+
+    # With --microbatch auto, the search will come down to one image if it must.
+    stage = plan.stages[0]
+    size = 1 if plan.run.microbatch == "auto" else memory.microbatch(plan, materials, stage, ranks)
+    needed = size * least_bytes(spec)
+    # A full GPU gives a message at once, but a full host kills the job. There, a run that may come
+    # near the limit is worth the second or two that an exact count takes.
+    if dist_util.dev().type == "cpu" and needed <= room < 200 * needed + 40 * count:
+        with suppress(NotImplementedError, RuntimeError):  # a user's objective may need real data
+            peak = memory.estimate(plan, materials, stage, size, ranks).peak
+            needed = int(0.8 * peak)
+    mend = f"Use --microbatch auto, or a smaller --image_size or network; {_SMALLER}"
+    limits.check_memory(needed, room, f"A training pass over {size:,} image(s)", mend)
