@@ -14,7 +14,7 @@ from cm.networks.attention import attend, choose_kernel
 from cm.networks.options import Runtime
 from cm.planning import usage
 from cm.planning.settings import Settings
-from cm.ranks import devices, launchers
+from cm.ranks import devices, launchers, timeouts
 
 _KERNELS = {
     "flash": "flash",
@@ -47,7 +47,7 @@ def run(settings: Settings) -> None:
         log.say(text)
     if ranks > 1:
         values, began = torch.ones(2**22, device=device), time.monotonic()
-        with dist_util.deadline("A sum of 16 MB over the ranks"):
+        with timeouts.deadline("A sum of 16 MB over the ranks"):
             right = bool((dist_util.total(values) == ranks).all())
         if not right:
             raise UserError("A sum over the ranks came out wrong. Try NCCL_P2P_DISABLE=1.")
@@ -66,6 +66,11 @@ def _advice(device: torch.device, launcher: str) -> list[str]:
         found.append("no GPU is usable; check nvidia-smi and CUDA_VISIBLE_DEVICES.")
     if launcher == "Open MPI" and len(devices.cores()) == 1 < (os.cpu_count() or 1):
         found.append("each rank is pinned to one core; give mpiexec --bind-to none.")
+    if launcher == "torchrun" and torch.get_num_threads() == 1 < dist_util.reader_threads():
+        share = devices.core_share(dist_util.job.core_sharers)
+        found.append(
+            f"torchrun leaves each rank one thread to compute; set OMP_NUM_THREADS={share}."
+        )
     if launcher == "none" and int(os.environ.get("SLURM_NTASKS", 1)) > 1:
         found.append("this allocation has several tasks, but only one runs; start it with srun.")
     return found

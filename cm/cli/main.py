@@ -12,7 +12,7 @@ from cm.cli.commands import COMMANDS, SHORT_NAMES
 from cm.cli.parser import parse
 from cm.errors import UserError, explain
 from cm.flags import did_you_mean
-from cm.ranks import launchers, spawn
+from cm.ranks import launchers, lifeline, spawn, stopping
 
 _DEFERENCE_SECONDS = 2.0
 
@@ -34,39 +34,44 @@ def main() -> None:
 def run(name: str, arguments: Sequence[str] | None = None) -> None:
     """Run one command with `arguments`, or with this process's."""
     try:
+        spawn.die_with_parent()
         launch = launchers.detect()
         log.state.rank = launch.rank
-        if name not in COMMANDS:
-            raise UserError(
-                f"There is no command {name}.{did_you_mean(name, [*COMMANDS, *SHORT_NAMES])} "
-                "See cm --help."
-            )
-        command = COMMANDS[name]
-        settings = parse(name, command, sys.argv[1:] if arguments is None else arguments)
-        gpus = settings["gpus"] if "gpus" in settings.known else ()
-        from cm import dist_util
-        from cm.ranks import devices
-
-        if len(gpus) > 1 and launch.launcher == "none":
-            devices.check_visible(gpus)
-            sys.exit(spawn.spawn(len(gpus)))
-        dist_util.setup_dist(gpus)
-        module, _, function = command.entry.partition(":")
-        getattr(importlib.import_module(module), function)(settings)
-    except KeyboardInterrupt:
-        _fail("interrupted")
+        with stopping.script(trains=name.endswith("_train"), alone=launch.size == 1):
+            _run(name, arguments, launch)
     except Exception as error:
-        _fail(explain(error))
+        _fail(error)
 
 
-def _fail(text: str) -> NoReturn:
-    dist_util = sys.modules.get("cm.dist_util")
-    if dist_util is not None and dist_util.job.lifeline is not None:
-        dist_util.abort(text)
+def _run(name: str, arguments: Sequence[str] | None, launch: launchers.Launch) -> None:
+    if name not in COMMANDS:
+        raise UserError(
+            f"There is no command {name}.{did_you_mean(name, [*COMMANDS, *SHORT_NAMES])} "
+            "See cm --help."
+        )
+    command = COMMANDS[name]
+    settings = parse(name, command, sys.argv[1:] if arguments is None else arguments)
+    gpus = settings["gpus"] if "gpus" in settings.known else ()
+    from cm import dist_util
+    from cm.ranks import devices
+
+    if len(gpus) > 1 and launch.size == 1:
+        devices.check_visible(gpus)
+        sys.exit(spawn.spawn(len(gpus)))
+    dist_util.setup_dist(gpus)
+    module, _, function = command.entry.partition(":")
+    entry = getattr(importlib.import_module(module), function)
+    stopping.allow()
+    entry(settings)
+
+
+def _fail(error: Exception) -> NoReturn:
+    if lifeline.current is not None:
+        lifeline.end_job(explain(error))
     # Before the ranks have met, each finds the same fault. Rank 0 tells it, and the others
     # linger, because some launchers kill every rank as soon as one exits.
-    if log.state.rank == 0 or "could not meet" in text:
-        print(text.rstrip("\n"), file=sys.stderr, flush=True)
+    if log.state.rank == 0 or isinstance(error, launchers.NoMeeting):
+        print(explain(error).rstrip("\n"), file=sys.stderr, flush=True)
     elif "PMI_RANK" not in os.environ:
         time.sleep(_DEFERENCE_SECONDS)
     sys.exit(1)

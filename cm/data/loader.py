@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cm import log, rng
+from cm import dist_util, log, rng
 from cm.data.dataset import DRAWS, Batch, Dataset, Draws, Example, stacked
 from cm.data.decode import Unreadable
 
@@ -33,7 +33,7 @@ class Loader:
     ) -> None:
         self._dataset, self._seed, self._device = dataset, seed, device
         self._label_dropout, self._skip = label_dropout, skip_unreadable
-        self._threads = min(8, torch.get_num_threads())
+        self._threads = dist_util.reader_threads()
         self._readers = ThreadPoolExecutor(self._threads, "cm-read")
         self._batcher = ThreadPoolExecutor(1, "cm-batch")
         self._pending: dict[range, Future[Batch]] = {}

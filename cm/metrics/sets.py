@@ -7,7 +7,6 @@ from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from cm import dist_util, log, storage
@@ -103,7 +102,7 @@ def _batches(source: Source, shape: tuple[int, int, int], size: int) -> Iterator
         return decode.with_channels(pixels, shape[0], source.where(index)).round().astype(np.uint8)
 
     mine = share(len(source), dist_util.rank(), dist_util.world_size())
-    with ThreadPoolExecutor(min(8, torch.get_num_threads())) as pool:
+    with ThreadPoolExecutor(dist_util.reader_threads()) as pool:
         for start in range(0, len(mine), size):
             yield np.stack(list(pool.map(read, mine[start : start + size])))
 

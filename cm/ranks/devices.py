@@ -1,6 +1,7 @@
 """Which GPU, or how many cores, a rank gets."""
 
 import os
+import re
 from collections.abc import Sequence
 
 import torch
@@ -9,6 +10,28 @@ from cm import log
 from cm.errors import UserError
 
 _FEWER = "Start fewer ranks, make more GPUs visible, or set CUDA_VISIBLE_DEVICES= for the CPU."
+_OTHER_BUILD = (
+    "torch's default build needs driver 580 and compute capability 7.5, or newer. For older ones, "
+    f"run: pip install --force-reinstall torch=={torch.__version__.partition('+')[0]} --index-url "
+    "https://download.pytorch.org/whl/cu126. To use the CPU, set CUDA_VISIBLE_DEVICES= instead."
+)
+
+
+def select(gpus: Sequence[int], local_rank: int, local_size: int) -> torch.device:
+    """Choose this rank's device, and make it the current one."""
+    device = choose(gpus, local_rank, local_size)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)  # before any other call creates a context on GPU 0
+        _check_kernels(device)
+    return device
+
+
+def preselect(gpus: Sequence[int], local_rank: int) -> None:
+    """Before MPI starts: a CUDA-aware library would open a context on GPU 0 from every rank."""
+    count = torch.cuda.device_count()
+    usable = [index for index in gpus or range(count) if index < count]
+    if usable and torch.cuda.is_available():
+        torch.cuda.set_device(torch.device("cuda", usable[local_rank % len(usable)]))
 
 
 def choose(gpus: Sequence[int], local_rank: int, local_size: int) -> torch.device:
@@ -19,23 +42,42 @@ def choose(gpus: Sequence[int], local_rank: int, local_size: int) -> torch.devic
     """
     check_visible(gpus)
     count, visible = torch.cuda.device_count(), os.environ.get("CUDA_VISIBLE_DEVICES", "")
-    if not count or not torch.cuda.is_available():
-        if gpus:
-            raise UserError("--gpus was given, but CUDA is not usable. Check the NVIDIA driver.")
+    if count and not torch.cuda.is_available():
+        raise UserError(
+            f"{count} GPU(s) are visible, but torch {torch.__version__} cannot start CUDA on them. "
+            f"See the driver's version in nvidia-smi: {_OTHER_BUILD}"
+        )
+    if not count:
         if visible.strip() not in ("", "-1"):
             log.warn(f"CUDA_VISIBLE_DEVICES={visible} names no usable GPU, so the CPU is used.")
         return torch.device("cpu")
     if count == 1:  # perhaps one for each task; check_distinct finds out
         return torch.device("cuda", 0)
     usable = list(gpus or range(count))
-    if local_size > len(usable):
+    if gpus and local_size > len(usable):
         raise UserError(f"{local_size} ranks on this host have only {len(usable)} GPUs. {_FEWER}")
     if local_size < len(usable):
         log.notice(
             f"{len(usable) - local_size} of {len(usable)} GPUs stay idle. To use them all, "
             f"start {len(usable)} ranks on this host, as with mpiexec -n {len(usable)}."
         )
-    return torch.device("cuda", usable[local_rank])
+    # With more ranks than GPUs, each task may see its own few; check_distinct finds out.
+    return torch.device("cuda", usable[local_rank % len(usable)])
+
+
+def _check_kernels(device: torch.device) -> None:
+    """Machine code runs on later cards of its generation, and PTX on all later ones."""
+    built = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))
+    if not built:  # not NVIDIA's
+        return
+    card = torch.cuda.get_device_capability(device)
+    for kind, major, minor in built:
+        if (int(major), int(minor)) <= card and (kind == "compute" or int(major) == card[0]):
+            return
+    raise UserError(
+        f"torch {torch.__version__} has no code for the {torch.cuda.get_device_name(device)}, of "
+        f"compute capability {card[0]}.{card[1]}. {_OTHER_BUILD}"
+    )
 
 
 def check_visible(gpus: Sequence[int]) -> None:
@@ -82,7 +124,12 @@ def cores() -> set[int]:
     return set(range(os.cpu_count() or 1))
 
 
+def core_share(sharers: int) -> int:
+    """This rank's part of its cores, which `sharers` ranks may use."""
+    return max(1, len(cores()) // sharers)
+
+
 def share_cores(sharers: int) -> None:
-    """Split our cores among the ranks that may use them; under a launcher torch would take one."""
+    """Under a launcher torch would take one core."""
     if "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(max(1, len(cores()) // sharers))
+        torch.set_num_threads(core_share(sharers))

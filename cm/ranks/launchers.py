@@ -5,9 +5,10 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from cm import log
 from cm.errors import UserError
 
-# torchrun and mpiexec come before Slurm, because inside an allocation they inherit its variables.
+PARENT = "CM_PARENT_PID"  # set for the ranks that --gpus starts
 _VARIABLES = {
     "torchrun": ("RANK", "WORLD_SIZE", "LOCAL_RANK"),
     "Open MPI": ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK"),
@@ -15,6 +16,10 @@ _VARIABLES = {
     "Slurm": ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID"),
 }
 _LAST_REAL_STEP = 0xFFFFFFF0  # higher ids mark the batch script and interactive shells
+
+
+class NoMeeting(UserError):
+    """The ranks did not find each other, so none can speak for the rest."""
 
 
 @dataclass(frozen=True)
@@ -28,21 +33,71 @@ class Launch:
 
 
 def detect(env: Mapping[str, str] = os.environ) -> Launch:
-    """The first launcher whose variables are set."""
-    in_step = "SLURM_STEP_NUM_TASKS" in env and (
-        _number(env, "SLURM_STEP_ID") <= _LAST_REAL_STEP if "SLURM_STEP_ID" in env else False
-    )
-    for launcher, (rank, size, local) in _VARIABLES.items():
-        if rank not in env or size not in env or (launcher == "Slurm" and not in_step):
-            continue
-        if launcher == "MPICH" and in_step and local not in env:
-            continue  # srun --mpi=pmi2 sets the PMI variables too
-        local_rank = _number(env, local) if local in env else None
-        launch = Launch(launcher, _number(env, rank), _number(env, size), local_rank)
-        if launch.rank >= launch.size:
-            raise UserError(f"{rank}={env[rank]} is not below {size}={env[size]}. Unset both.")
-        return launch
+    """The innermost launcher. Each inherits the variables of those around it."""
+    plain = _read(env, "torchrun")
+    if plain and ("TORCHELASTIC_RUN_ID" in env or PARENT in env):
+        return plain
+    outer = _mpi_or_slurm(env)
+    if plain is None or outer is None:
+        return plain or outer or _alone(env)
+    # RANK and WORLD_SIZE may be left over from a pod or a batch script. If they are those of a
+    # launcher that runs inside the other, they count more ranks.
+    if plain.size <= outer.size:
+        return outer
+    if outer.size > 1 and (plain.local_rank is None or plain.size % outer.size):
+        log.state.rank = outer.rank  # so that one rank tells
+        raise UserError(
+            f"{outer.launcher} started {outer.size} ranks, but WORLD_SIZE is {plain.size}. "
+            "Unset RANK and WORLD_SIZE."
+        )
+    return plain
+
+
+def _mpi_or_slurm(env: Mapping[str, str]) -> Launch | None:
+    if found := _read(env, "Open MPI"):
+        return found
+    in_step = "SLURM_STEP_ID" in env and _number(env, "SLURM_STEP_ID") <= _LAST_REAL_STEP
+    if in_step and "SLURM_STEP_NUM_TASKS" in env and "MPI_LOCALRANKID" not in env:
+        # srun --mpi=pmi2 sets MPICH's other variables too.
+        return None if _typed_into_task(env) else _read(env, "Slurm")
+    return _read(env, "MPICH")
+
+
+def _typed_into_task(env: Mapping[str, str]) -> bool:
+    """Whether the shell of `srun --pty bash` started us, and so on none of the other tasks.
+
+    Only with --pty does a task lead a session, and only a shell gives its commands new groups.
+    """
+    if "SLURM_PTY_PORT" not in env or "SLURM_TASK_PID" not in env:
+        return False
+    task = _number(env, "SLURM_TASK_PID")
+    try:
+        return os.getsid(task) == task != os.getpgrp()
+    except ProcessLookupError:  # we are in a container
+        return False
+
+
+def _alone(env: Mapping[str, str]) -> Launch:
+    # Slurm sets these for shells too, and Open MPI for a program that was started without mpiexec.
+    harmless = "SLURM_STEP_ID" in env or env.get("OMPI_APP_CTX_NUM_PROCS") == "1"
+    for name in ("PMIX_RANK", "PMI_RANK"):
+        if name in env and not harmless:
+            raise UserError(
+                f"{name} is set by a launcher that doesn't tell how many ranks there are. Use "
+                f"mpiexec, srun or torchrun, or unset {name} to run one process alone."
+            )
     return Launch()
+
+
+def _read(env: Mapping[str, str], launcher: str) -> Launch | None:
+    rank, size, local = _VARIABLES[launcher]
+    if rank not in env or size not in env:
+        return None
+    local_rank = _number(env, local) if local in env else None
+    launch = Launch(launcher, _number(env, rank), _number(env, size), local_rank)
+    if launch.rank >= launch.size:
+        raise UserError(f"{rank}={env[rank]} is not below {size}={env[size]}. Unset both.")
+    return launch
 
 
 def slurm_address(env: Mapping[str, str] = os.environ) -> tuple[str, int]:
@@ -57,6 +112,6 @@ def slurm_address(env: Mapping[str, str] = os.environ) -> tuple[str, int]:
 
 
 def _number(env: Mapping[str, str], name: str) -> int:
-    if not env[name].isdigit():
+    if not env[name].isdecimal():
         raise UserError(f"{name}={env[name]!r} is not a number. Unset it or let a launcher set it.")
     return int(env[name])

@@ -1,11 +1,8 @@
 """The training loop. It knows stages and objectives, and no method."""
 
 import os
-import signal
-import threading
 import time
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing
 
 import torch
 
@@ -17,7 +14,7 @@ from cm.diffusion.model import Model
 from cm.errors import UserError
 from cm.methods.base import Stage
 from cm.planning.train_plan import TrainPlan
-from cm.ranks.spawn import STOP_SIGNALS
+from cm.ranks import stopping
 from cm.training import build, checkpointing, memory
 from cm.training.learner import Learner
 from cm.training.logs import RunLog
@@ -51,17 +48,18 @@ class Trainer:
         self._saver = checkpointing.Saver(plan, self._folder, self.step if here else None)
         self._progress = Progress(plan, self.step, self.seen)
         self._saved_step, self._saved_time = self.step, time.monotonic()
-        self._signalled = False
 
     def run(self) -> None:
-        with closing(self.loader()) as loader, self._catching_signals():
+        alone = dist_util.world_size() == 1
+        with closing(self.loader()) as loader, stopping.deferring(alone):
             try:
                 finished = self._stages(loader)
             except BaseException:
                 self._saver.finish()  # a checkpoint that is on its way is still a good one
                 raise
             self._saver.wait()
-            dist_util.all_gather(None)  # a launcher may kill rank 0 once another rank exits
+            # The ranks wait here, since a launcher may kill rank 0 once another has exited.
+            signal = max(dist_util.all_gather(stopping.received()))
         if finished:
             log.say(
                 f"finished at step {self.step}; {self._progress.summary(self.seen)}. The run is "
@@ -72,6 +70,8 @@ class Trainer:
                 f"stopped at step {self.step}. To go on, run the same command with --out_dir "
                 f"{self._folder}"
             )
+        if signal:
+            stopping.leave(signal)
 
     def loader(self) -> Loader:
         plan = self.plan
@@ -145,7 +145,7 @@ class Trainer:
             fault = error
         overdue = 0 < 60 * self.plan.reporting.save_minutes < time.monotonic() - self._saved_time
         votes = torch.tensor(
-            [self._signalled, fault is not None, overdue and dist_util.rank() == 0],
+            [stopping.received(), fault is not None, overdue and dist_util.rank() == 0],
             dtype=torch.int32,
         )
         stop, broken, overdue = dist_util.total(votes).tolist()
@@ -185,16 +185,3 @@ class Trainer:
         self._saver.save(learner, self.step, record)
         self._saved_step, self._saved_time = self.step, time.monotonic()
         self._log.upload()
-
-    @contextmanager
-    def _catching_signals(self) -> Iterator[None]:
-        def note(number: int, frame: object) -> None:
-            self._signalled = True
-
-        main = threading.current_thread() is threading.main_thread()
-        before = {number: signal.signal(number, note) for number in STOP_SIGNALS if main}
-        try:
-            yield
-        finally:
-            for number, handler in before.items():
-                signal.signal(number, signal.SIG_DFL if handler is None else handler)

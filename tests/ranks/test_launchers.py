@@ -7,11 +7,13 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from cm.errors import UserError
-from cm.ranks import launchers, network
+from cm.ranks import launchers, network, timeouts
 from cm.ranks.launchers import Launch
 from tests import support
+from tests.ranks.programs import on_pretended_gpus
 from tests.support import TINY, difference, finish, launch, script, start
 
 STEP = {
@@ -20,28 +22,25 @@ STEP = {
     "SLURM_STEP_NUM_TASKS": "4",
     "SLURM_STEP_ID": "0",
 }
+OPEN_MPI = {"OMPI_COMM_WORLD_RANK": "3", "OMPI_COMM_WORLD_SIZE": "4", "PMIX_RANK": "3"}
 
 
-def srun(line, size=2):
-    """What srun sets, by its manual."""
-    shared = {"SLURM_STEP_ID": "0", "SLURM_STEP_NUM_TASKS": str(size), "SLURM_NTASKS": str(size)}
-    shared |= {"SLURM_STEP_NODELIST": "node7", "MASTER_PORT": str(support.free_port())}
-    tasks = [
-        start(line, env=shared | {"SLURM_PROCID": str(r), "SLURM_LOCALID": str(r)})
-        for r in range(size)
-    ]
-    return [finish(task) for task in tasks]
+def by_hand(line, *own):
+    """A process for each of the `own` variables."""
+    shared = {"WORLD_SIZE": str(len(own)), "MASTER_ADDR": "127.0.0.1"}
+    shared |= {"MASTER_PORT": str(support.free_port())}
+    ranks = [start(line, env=shared | {"RANK": str(rank)} | env) for rank, env in enumerate(own)]
+    return [finish(rank) for rank in ranks]
 
 
-@pytest.mark.parametrize("kind", ["openmpi", "torchrun", "srun"])
+@pytest.mark.parametrize("kind", ["openmpi", "torchrun"])
 def test_every_launcher_trains_the_same_model(kind, tmp_path_factory):
     reference = tmp_path_factory.getbasetemp() / "by-mpiexec"
     if not reference.exists():
         out = launch(script("image_train", out_dir=reference, **TINY), 2).ok().out
         assert all(f"rank {rank} of 2: {os.uname().nodename}, cpu" in out for rank in (0, 1))
-    line = script("image_train", out_dir="run", **TINY)
-    for result in srun(line) if kind == "srun" else [launch(line, 2, kind)]:
-        result.ok()
+    leftovers = {"RANK": "0", "WORLD_SIZE": "1"}
+    launch(script("image_train", out_dir="run", **TINY), 2, kind, leftovers).ok()
     assert difference(reference / "model000006.pt", "run/model000006.pt") == 0
 
 
@@ -57,10 +56,33 @@ def test_every_launcher_trains_the_same_model(kind, tmp_path_factory):
             STEP | {"PMI_RANK": "6", "PMI_SIZE": "8", "MPI_LOCALRANKID": "0"},
             Launch("MPICH", 6, 8, 0),
         ),
+        (OPEN_MPI | {"RANK": "0", "WORLD_SIZE": "1"}, Launch("Open MPI", 3, 4, None)),
+        (STEP | {"RANK": "0", "WORLD_SIZE": "4", "LOCAL_RANK": "0"}, Launch("Slurm", 3, 4, 1)),
+        (
+            STEP | {"RANK": "1", "WORLD_SIZE": "2", "TORCHELASTIC_RUN_ID": "none"},
+            Launch("torchrun", 1, 2, None),
+        ),
+        ({"PMIX_RANK": "0", "OMPI_APP_CTX_NUM_PROCS": "1"}, Launch()),
     ],
 )
 def test_detection(env, expected):
     assert launchers.detect(env) == expected
+
+
+@pytest.mark.parametrize(
+    "env, message",
+    [
+        (OPEN_MPI | {"RANK": "0", "WORLD_SIZE": "8"}, "4 ranks, but WORLD_SIZE is 8"),
+        (STEP | {"RANK": "0", "WORLD_SIZE": "6", "LOCAL_RANK": "0"}, "Unset RANK"),
+        ({"PMIX_RANK": "0"}, "PMIX_RANK"),
+        ({"PMI_RANK": "1"}, "PMI_RANK"),
+        ({"RANK": "two", "WORLD_SIZE": "4"}, "RANK='two'"),
+    ],
+)
+def test_variables_that_disagree_or_tell_too_little_are_refused(env, message, monkeypatch):
+    monkeypatch.setattr("cm.log.state.rank", 0)
+    with pytest.raises(UserError, match=message):
+        launchers.detect(env)
 
 
 def test_slurm_meets_at_its_first_node():
@@ -68,8 +90,6 @@ def test_slurm_meets_at_its_first_node():
         launchers.slurm_address(STEP | {"SLURM_STEP_NODELIST": "gpu-[007-009,012],big1"})[0]
         == "gpu-007"
     )
-    with pytest.raises(UserError, match="RANK"):
-        launchers.detect({"RANK": "two", "WORLD_SIZE": "4"})
 
 
 def test_a_host_is_reached_by_its_nearest_address(monkeypatch):
@@ -99,7 +119,7 @@ def test_doctor_reports_every_rank():
 
 def test_a_mistake_is_told_once_and_fails_every_rank():
     launch(script("image_train", data_dri="x"), 2).refused("Did you mean --data_dir")
-    results = srun(script("image_sample", model_path="nowhere.pt"))
+    results = by_hand(script("image_sample", model_path="nowhere.pt"), {}, {})
     assert [result.code for result in results] == [1, 1]
     assert sum(result.err.count("nowhere.pt does not exist") for result in results) == 1
 
@@ -135,18 +155,74 @@ def test_a_missing_rank_times_out_with_advice():
     result.refused("ranks [1]", "NCCL_P2P_DISABLE=1")
 
 
+@pytest.mark.parametrize("name", ["CM_STARTUP_TIMEOUT", "CM_STEP_TIMEOUT"])
+@pytest.mark.parametrize("value", ["10m", "0", "-1", "inf", "", "9" * 400])
+def test_a_timeout_must_be_seconds(name, value, monkeypatch):
+    monkeypatch.setenv(name, value)
+    with pytest.raises(UserError, match=name):
+        timeouts.startup() + timeouts.step()
+
+
+def test_nccls_own_cause_is_quoted():
+    lines = [
+        "NCCL error in: NCCLUtils.cpp:77, unhandled system error",
+        "ncclSystemError: System call failed.",
+        "Last error:",
+        "Error while creating shared memory segment /dev/shm/nccl-x",
+    ]
+    with (
+        pytest.raises(UserError, match=r"/dev/shm/nccl-x.*--shm-size"),
+        timeouts.deadline("A first collective"),
+    ):
+        raise torch.distributed.DistBackendError("\n".join(lines))
+
+
+@pytest.mark.skipif("::1" not in network.interfaces(), reason="needs IPv6")
+def test_ranks_meet_over_ipv6():
+    zero, one = by_hand(script("doctor"), *[{"MASTER_ADDR": "::1"}] * 2)
+    assert "collective: ok" in zero.ok().out and one.code == 0
+
+
+def test_ranks_meet_again_in_a_store_that_outlives_them():
+    """As torchrun's does. A node that has just joined counts fewer restarts than the others."""
+    listener = network.listen("127.0.0.1")
+    port = listener.getsockname()[1]
+    store = torch.distributed.TCPStore(
+        "127.0.0.1", port, is_master=True, master_listen_fd=listener.detach()
+    )
+    agent = {"TORCHELASTIC_USE_AGENT_STORE": "True", "MASTER_PORT": str(port)}
+    code = "from cm import dist_util as d; d.setup_dist(); print(d.all_gather(d.rank()))"
+    for _ in range(2):
+        counts = [agent | {"TORCHELASTIC_RESTART_COUNT": count} for count in "10"]
+        assert all("[0, 1]" in r.ok().out for r in by_hand([sys.executable, "-c", code], *counts))
+    assert store.num_keys() > 1
+
+
+def test_a_callers_own_group_carries_no_objects():
+    """It may be NCCL's, which would pass them through a GPU and wait ten minutes at most."""
+    code = """
+import torch
+from cm import dist_util
+torch.distributed.init_process_group("gloo")
+dist_util.setup_dist()
+count = torch.distributed.group.WORLD._get_sequence_number_for_group
+before = count()
+assert dist_util.from_rank0(lambda: torch.ones(2)).sum() == 2
+assert dist_util.all_gather(dist_util.gather(1)) == [[1, 1], []]
+assert count() == before and dist_util.job.ranks_here == 2
+torch.distributed.destroy_process_group()
+"""
+    for result in by_hand([sys.executable, "-c", code], {}, {}):
+        result.ok()
+
+
 def test_a_hung_first_collective_ends_every_rank():
     code = """
-import os, time
+import os, time, torch
 from cm import dist_util
-total = dist_util.total
-def stuck(tensor):
-    time.sleep(60 * dist_util.rank())
-    return total(tensor)
-def choose(*arguments, real=dist_util._select):
-    os.environ["CM_STARTUP_TIMEOUT"] = "2"
-    return real(*arguments)
-dist_util.total, dist_util._select = stuck, choose
+from cm.ranks import devices
+torch.distributed.all_reduce = lambda _: time.sleep(60)
+devices.share_cores = lambda _: os.environ.update(CM_STARTUP_TIMEOUT="2")  # once they have met
 dist_util.setup_dist()
 """
     finish(start([sys.executable, "-c", code], 2), 50).refused(
@@ -154,17 +230,9 @@ dist_util.setup_dist()
     )
 
 
-def test_several_gpus_without_a_launcher_start_a_process_each():
-    """The GPUs are pretended; the processes and their group are real."""
-    Path("two.py").write_text("""
-import torch
-from cm.cli.main import run
-from cm.ranks import devices
-devices.check_visible = lambda gpus: None
-devices.choose = lambda gpus, i, _: print("takes", gpus[i], flush=True) or torch.device("cpu")
-run("doctor")
-""")
-    out = launch([sys.executable, "two.py", "--multi_gpu", "2,0"]).ok().out
+def test_several_gpus_in_one_process_start_a_process_each():
+    line = on_pretended_gpus("doctor", multi_gpu="2,0")
+    out = launch(line, 1).ok().out
     assert all(text in out for text in ("takes 2", "takes 0", "summed over 2 ranks"))
     launch(script("doctor", gpus="1,")).refused("GPU 1", "0 GPU(s)")
 

@@ -1,0 +1,62 @@
+"""Under mpiexec, MPI tells the ranks where to meet, and does nothing else."""
+
+import os
+import socket
+import sys
+from typing import Any
+
+from cm.errors import UserError, first_line
+from cm.ranks import network
+from cm.ranks.launchers import Launch
+from cm.ranks.rendezvous import Place
+
+ABI = {"MPICH": "mpich", "Open MPI": "openmpi"}
+
+
+def meeting_place(launch: Launch) -> tuple[Place, str]:
+    """The place, and the name of the MPI library."""
+    mpi, library, ours = _start(launch)
+    world, addresses = mpi.COMM_WORLD, list(network.interfaces())
+    hosts = world.allgather(socket.gethostname())
+    alone = len(set(hosts)) == 1
+    listener = network.listen(network.LOOPBACK if alone else "") if launch.rank == 0 else None
+    port, its_addresses = world.bcast((listener and listener.getsockname()[1], addresses))
+    if ours:  # MPI's waits spin, and an initialised MPI hangs a failing job at exit
+        mpi.Finalize()
+    if hosts[launch.rank] == hosts[0]:
+        return Place(network.LOOPBACK, port, listener), library
+    host = os.environ.get("MASTER_ADDR") or network.address_of(hosts[0], its_addresses, addresses)
+    return Place(host, port, listener), library
+
+
+def _start(launch: Launch) -> tuple[Any, str, bool]:
+    """mpi4py's MPI module on the launcher's library, its name, and whether we initialised it."""
+    abi = ABI[launch.launcher]
+    mend = (
+        f"Install {launch.launcher}'s library and set MPI4PY_LIBMPI to its libmpi.so, use the "
+        'mpiexec that comes with pip install ".[mpi]", or start with torchrun, which needs no MPI.'
+    )
+    try:
+        import mpi4py
+
+        if "mpi4py.MPI" not in sys.modules:
+            mpi4py.rc.initialize = False
+            if abi == "openmpi" and sys.platform == "linux":  # else the mpich wheel would win
+                names = ["libmpi.so.40", os.path.join(sys.prefix, "lib", "libmpi.so.40")]
+                os.environ.setdefault("MPI4PY_LIBMPI", os.pathsep.join(names))
+        from mpi4py import MPI
+    except (ImportError, RuntimeError) as error:
+        raise UserError(
+            f"mpi4py cannot load an MPI library ({first_line(error)}). {mend}"
+        ) from error
+    vendor, version = MPI.get_vendor()
+    library = f"{vendor} {'.'.join(map(str, version))}"
+    mismatch = f"The launcher is {launch.launcher}'s, but mpi4py loaded {library}"
+    if (vendor == "Open MPI") != (abi == "openmpi"):
+        raise UserError(f"{mismatch}. {mend}")
+    ours = not MPI.Is_initialized()
+    if ours:
+        MPI.Init()
+    if MPI.COMM_WORLD.size != launch.size:
+        raise UserError(f"{mismatch}, which sees {MPI.COMM_WORLD.size} rank(s). {mend}")
+    return MPI, library, ours
