@@ -7,5 +7,7 @@
 #SBATCH --cpus-per-task=8
 #SBATCH --time=24:00:00
 #SBATCH --signal=USR1@300
+#SBATCH --requeue
+#SBATCH --open-mode=append
 
 srun --kill-on-bad-exit --cpus-per-task="$SLURM_CPUS_PER_TASK" python scripts/image_train.py "$@"
