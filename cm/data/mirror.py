@@ -35,7 +35,8 @@ class Mirror:
             os.makedirs(self._folder, mode=0o700, exist_ok=True)
             # Keys share locks, to spare files; `make` may fetch, so fetches have their own.
             kind = "fetch" if fetches else "make"
-            with FileLock(os.path.join(self._folder, f"{kind}-{digest[:2]}.lock")):
+            lock = FileLock(os.path.join(self._folder, f"{kind}-{digest[:2]}.lock"))
+            with dist_util.long_work(), lock:
                 if not os.path.exists(target):
                     make(target)
         return target

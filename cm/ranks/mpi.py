@@ -1,23 +1,29 @@
 """Under mpiexec, MPI tells the ranks where to meet, and does nothing else."""
 
+import ctypes
 import os
 import socket
 import sys
 from typing import Any
 
 from cm.errors import UserError, first_line
-from cm.ranks import network
+from cm.ranks import network, timeouts
 from cm.ranks.launchers import Launch
 from cm.ranks.rendezvous import Place
 
 ABI = {"MPICH": "mpich", "Open MPI": "openmpi"}
+_ABSENT = (
+    "One has exited or is stuck before its first call to cm, or the hosts do not reach each other. "
+    "CM_STARTUP_TIMEOUT sets the wait in seconds."
+)
 
 
 def meeting_place(launch: Launch) -> tuple[Place, str]:
     """The place, and the name of the MPI library."""
-    mpi, library, ours = _start(launch)
-    world, addresses = mpi.COMM_WORLD, list(network.interfaces())
-    hosts = world.allgather(socket.gethostname())
+    with timeouts.watchdog("Waiting for the other ranks", _ABSENT):
+        mpi, library, ours = _start(launch)
+        world, addresses = mpi.COMM_WORLD, list(network.interfaces())
+        hosts = world.allgather(socket.gethostname())
     alone = len(set(hosts)) == 1
     listener = network.listen(network.LOOPBACK if alone else "") if launch.rank == 0 else None
     port, its_addresses = world.bcast((listener and listener.getsockname()[1], addresses))
@@ -56,7 +62,8 @@ def _start(launch: Launch) -> tuple[Any, str, bool]:
         raise UserError(f"{mismatch}. {mend}")
     ours = not MPI.Is_initialized()
     if ours:
-        MPI.Init()
+        # MPI.Init would keep the GIL while it waits for the others, so nothing could end the wait.
+        ctypes.CDLL(MPI.__file__).MPI_Init(None, None)
     if MPI.COMM_WORLD.size != launch.size:
         raise UserError(f"{mismatch}, which sees {MPI.COMM_WORLD.size} rank(s). {mend}")
     return MPI, library, ours

@@ -38,19 +38,27 @@ def collective() -> timedelta:
 
 
 @contextmanager
-def deadline(what: str) -> Iterator[None]:
-    """End the job if the collectives inside hang, as they do on a broken network."""
-    stuck = f"error: {what} took over {startup():g} s. {NETWORK_ADVICE}"
-    watchdog = threading.Timer(startup(), lifeline.end_job, [stuck])
-    watchdog.daemon = True
-    watchdog.start()
+def watchdog(what: str, advice: str) -> Iterator[None]:
+    """End the job if what is inside takes longer than start-up may."""
+    stuck = f"error: {what} took over {startup():g} s. {advice}"
+    timer = threading.Timer(startup(), lifeline.end_job, [stuck])
+    timer.daemon = True
+    timer.start()
     try:
         yield
+    finally:
+        timer.cancel()
+
+
+@contextmanager
+def deadline(what: str) -> Iterator[None]:
+    """End the job if the collectives inside hang or fail, as they do on a broken network."""
+    try:
+        with watchdog(what, NETWORK_ADVICE):
+            yield
     except RuntimeError as error:
         cause = " ".join(str(error).split()).rstrip(".")  # NCCL's is on the last of several lines
         raise UserError(f"{what} failed: {cause}. {_NCCL_ADVICE} {NETWORK_ADVICE}") from error
-    finally:
-        watchdog.cancel()
 
 
 def _seconds(name: str, default: str) -> float:

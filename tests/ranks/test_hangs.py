@@ -25,6 +25,15 @@ def test_an_exit_ends_a_job_that_waits_in_a_collective_of_its_own():
     finish(start(line, 2, "openmpi"), 90).refused("rank 0 exited")
 
 
+def test_an_exit_before_the_ranks_meet_ends_the_job():
+    line = program("""
+        from cm.ranks import launchers
+        if launchers.detect().rank == 0:
+            dist_util.setup_dist()
+    """)
+    finish(start(line, 2, env={"CM_STARTUP_TIMEOUT": "1"}), 60).refused("One has exited")
+
+
 def test_a_stuck_rank_is_named_and_ends_the_job():
     line = training("time.sleep(600 * dist_util.rank())")
     line[1:] = ["-c", "import torch._dynamo, program"]  # a slow import would count as stuck too
