@@ -34,14 +34,21 @@ setup() {
     command -v mpiexec >/dev/null || pip install --quiet --constraint "$root/constraints.txt" mpich
 }
 
+# Takes the place of this shell, so that a stop signal reaches mpiexec.
 on_ranks() {
-    local script=$1 options=()
+    local script=$1 options=() name
     shift
     RANKS=${RANKS:-$(python -c 'import torch; print(torch.cuda.device_count() or 2)')}
     case $(mpiexec --version 2>&1) in
-    *OpenRTE* | *"Open MPI"*) options=(--allow-run-as-root --oversubscribe --bind-to none) ;;
+    *OpenRTE* | *"Open MPI"*)
+        options=(--allow-run-as-root --oversubscribe --bind-to none)
+        # Open MPI takes only the variables that it is told of to other hosts.
+        for name in $(compgen -e | grep -E '^(PATH$|OMP_|CM_|MASTER_|NCCL_|GLOO_)'); do
+            options+=(-x "$name")
+        done
+        ;;
     esac
-    mpiexec ${options[@]+"${options[@]}"} -n "$RANKS" python "$root/scripts/$script.py" "$@"
+    exec mpiexec ${options[@]+"${options[@]}"} -n "$RANKS" python "$root/scripts/$script.py" "$@"
 }
 
 case ${1:-demo} in
@@ -58,7 +65,7 @@ demo)
     [ $# -le 1 ] || { echo "error: the demo takes no flags. Give them to scripts/image_train.py." >&2; exit 2; }
     # The demo is too small to gain from more than two GPUs.
     RANKS=${RANKS:-$(python -c 'import torch; print(min(torch.cuda.device_count(), 2) or 2)')}
-    on_ranks image_train
+    (on_ranks image_train)
     on_ranks image_sample --num_samples 100 --label 0,1,2,3,4,5,6,7,8,9
     ;;
 sample)
