@@ -9,6 +9,8 @@ import torch.distributed as dist
 
 from cm import dist_util
 from cm.errors import UserError
+from cm.networks import runtime
+from cm.networks.options import Runtime
 from cm.ranks import devices, joining, launchers, mpi, rendezvous
 
 
@@ -151,6 +153,18 @@ def test_a_card_that_torch_has_no_code_for_is_refused(cuda, monkeypatch, card, r
     else:
         with pytest.raises(UserError, match=f"capability {card[0]}.{card[1]}"):
             devices.select((), 0, 1)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("precision, allowed", [("bf16", True), ("fp32", False)])
+def test_torch_still_takes_the_tf32_switches(precision, allowed):
+    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+    before = matmul.allow_tf32, cudnn.allow_tf32
+    try:
+        runtime.tune_process(Runtime(precision=precision), torch.device("cuda"))
+        assert (matmul.fp32_precision == "tf32") is allowed
+    finally:
+        matmul.allow_tf32, cudnn.allow_tf32 = before
 
 
 @pytest.mark.parametrize("sharers, readers", [(1, 8), (4, 6), (48, 1)])
