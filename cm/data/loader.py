@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cm import limits, log, rng
+from cm import dist_util, limits, log, rng
 from cm.data.dataset import DRAWS, Batch, Dataset, Draws, Example, stacked
 from cm.data.decode import Unreadable
 
@@ -35,7 +35,7 @@ class Loader:
     ) -> None:
         self._dataset, self._seed, self._device = dataset, seed, device
         self._label_dropout, self._skip = label_dropout, skip_unreadable
-        self._threads = min(8, torch.get_num_threads())
+        self._threads = dist_util.reader_threads()
         self._readers = ThreadPoolExecutor(self._threads, "cm-read")
         self._batcher = ThreadPoolExecutor(1, "cm-batch")
         self._skipped: set[int] = set()
