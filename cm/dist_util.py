@@ -145,6 +145,11 @@ def total(tensor: Tensor) -> Tensor:
     return tensor
 
 
+def share_rows(rows: Tensor) -> None:
+    """Fill each row of [ranks, N] with that of the rank whose number it has, in place."""
+    dist.all_gather(list(rows), rows[rank()].clone(), group=_group_for(rows))
+
+
 def _group_for(tensor: Tensor) -> dist.ProcessGroup | None:
     """Only the host's group is sure to take CPU tensors, and to wait for long."""
     return None if tensor.is_cuda else job.host_group

@@ -264,6 +264,16 @@ def copy(source: str, target: str, durable: bool = True) -> None:
         shutil.copyfileobj(old, new)
 
 
+def move(source: str, target: str) -> None:
+    """Within one file system or store."""
+    if is_remote(source):
+        copy(source, target)
+        remove(source)
+    else:
+        os.makedirs(split(target)[0], exist_ok=True)
+        os.rename(source, target)
+
+
 def remove(path: str) -> None:
     """Remove a file if it is there."""
     if is_remote(path):

@@ -47,7 +47,7 @@ def for_inference(found: Weights, runtime: Runtime, network: NetworkFactory | No
     model.configure(runtime, device)
     model.store_in_compute_type()
     if runtime.compile:  # a classifier's backward pass would meet memory that a graph has reused
-        model.compile_network(cuda_graphs=not found.spec.pool)
+        model.compile_network(dist_util.reader_threads(), cuda_graphs=not found.spec.pool)
     return model
 
 

@@ -1,9 +1,10 @@
 """A run folder. A checkpoint is a set of files, and exists once its state file, the last, does."""
 
+import itertools
 import json
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +19,7 @@ from cm.errors import NewerFormat, Unreachable, UserError
 
 T = TypeVar("T")
 RUNS = "runs"
+_SAVING = ".saving"  # it holds the step, while that checkpoint is being written
 _FILE = re.compile(r"(model|opt|state|\w+_model|ema_.+_)(\d{6,})\.pt")
 
 
@@ -98,21 +100,64 @@ def newest(folder: str, load: Callable[[Checkpoint], T]) -> T | None:
 
 
 def write(checkpoint: Checkpoint, files: Mapping[str, Mapping[str, Any]], version: int) -> None:
-    """`files` are by role."""
-    storage.remove(checkpoint.path("state"))  # a damaged checkpoint of this step, if there was one
+    """`files` are by role. The caller must be the folder's only writer."""
+    folder, step = checkpoint.folder, checkpoint.step
+    if there := roles_by_step(folder).get(step):
+        set_aside(
+            folder,
+            [file_name(role, step) for role in there],
+            f"would be overwritten at step {step}",
+        )
+    storage.write(storage.join(folder, _SAVING), str(step).encode())
     for role, contents in files.items():
         weights.save(contents, checkpoint.path(role))
     record = json.dumps({**checkpoint.record, "roles": list(files)})
     state = weights.described(checkpoint.tensors, version, record=record)
     weights.save(state, checkpoint.path("state"))
+    storage.remove(storage.join(folder, _SAVING))
+
+
+def drop_unfinished_save(folder: str) -> None:
+    """Remove the files of a save that a kill cut short. No other files are known to be useless."""
+    if storage.exists(mark := storage.join(folder, _SAVING)):
+        for step, roles in roles_by_step(folder).items():
+            if str(step).encode() == storage.read(mark) and "state" not in roles:
+                for role in roles:
+                    storage.remove(storage.join(folder, file_name(role, step)))
+        storage.remove(mark)
+
+
+def set_aside(folder: str, names: Sequence[str], why: str) -> None:
+    place = _spare_folder(folder, names)
+    for name in names:
+        storage.move(storage.join(folder, name), storage.join(place, name))
+    log.warn(f"{', '.join(names)} {why}; moved to {place}.")
+
+
+def copy_aside(folder: str, names: Sequence[str]) -> str:
+    """Returns the folder of the copies."""
+    place = _spare_folder(folder, names)
+    for name in names:
+        storage.copy(storage.join(folder, name), storage.join(place, name))
+    return place
+
+
+def _spare_folder(folder: str, names: Sequence[str]) -> str:
+    """The first of earlier/, earlier-2/ and so on that has none of these names."""
+    for number in itertools.count(1):
+        place = storage.join(folder, "earlier" if number == 1 else f"earlier-{number}")
+        is_folder = storage.isdir(place) or not storage.exists(place)
+        if is_folder and not set(names) & set(storage.listdir(place)):
+            break
+    return place
 
 
 def prune(folder: str, keep: int, current: int) -> None:
-    """Keep `keep` checkpoints up to `current`. Files outside any checkpoint stay."""
-    found = roles_by_step(folder)
-    for step in [s for s, roles in found.items() if "state" in roles and s <= current][:-keep]:
-        for role in sorted(found[step], key=lambda role: role != "state"):
-            storage.remove(storage.join(folder, file_name(role, step)))
+    """Keep `keep` checkpoints up to `current`. Files that no checkpoint lists stay."""
+    for step in [step for step in steps(folder) if step <= current][:-keep]:
+        with suppress(UserError):  # a damaged one cannot say which files are its own
+            for role in ("state", *read(folder, step).record["roles"]):
+                storage.remove(storage.join(folder, file_name(role, step)))
 
 
 def _command_of(run: Path) -> str:

@@ -131,9 +131,9 @@ class Model(nn.Module):
         """For a frozen model: the same results in less memory."""
         self._driver.store_in_compute_type(self.net)
 
-    def compile_network(self, cuda_graphs: bool = False) -> None:
+    def compile_network(self, threads: int = 1, cuda_graphs: bool = False) -> None:
         """Apply --compile. The work is done at the first call."""
-        network_runtime.check_compiler(self.device)
+        network_runtime.prepare_compiler(self.device, threads)
         self._driver.compile(self.net, self.device, cuda_graphs)
 
     @contextmanager

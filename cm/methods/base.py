@@ -20,8 +20,8 @@ from cm.rng import Rng
 class Objective(nn.Module):
     """Turns a batch into per-sample losses. Subclass it and write `forward`.
 
-    Whatever it holds as modules, parameters or buffers is trained (if it requires a gradient),
-    saved and resumed. Draw randomness from `rng` only, so that ranks and resumes change nothing.
+    Its parameters are trained, and whatever it holds is saved and resumed.
+    Draw randomness from `rng` only, so that ranks and resumes change nothing.
     """
 
     observes: tuple[str, ...] = ()
@@ -42,6 +42,10 @@ class Objective(nn.Module):
 
     def after_step(self, step: int, observed: Mapping[str, Tensor]) -> None:
         """Called on every rank after each update."""
+
+    def frozen_for_good(self) -> list[Model]:
+        """Its models that never change, and so lose nothing if they are kept in half precision."""
+        return []
 
 
 Helpers = Mapping[str, Model]

@@ -30,10 +30,12 @@ class Taught(Objective):
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
-        for helper in (self.teacher, self.guide):
-            if helper is not None:
-                helper.eval()
+        for helper in self.frozen_for_good():
+            helper.eval()
         return self
+
+    def frozen_for_good(self) -> list[Model]:
+        return [helper for helper in (self.teacher, self.guide) if helper is not None]
 
     def slope(self, x: Tensor, sigma: Tensor, start: Tensor, cond: Condition) -> Tensor:
         """dx/dsigma on the teacher's ODE."""

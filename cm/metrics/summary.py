@@ -16,6 +16,7 @@ from cm.data.arrays import Arrays
 from cm.errors import UserError, check_version, parsing
 from cm.metrics import distances
 from cm.metrics.features import INCEPTION, Extractor
+from cm.networks.runtime import full_precision
 
 FORMAT_VERSION = 1
 REFERENCE_ROWS, SAMPLE_ROWS = 10_000, 50_000
@@ -92,7 +93,10 @@ def summarize(
     outer = total.clone()
     kept: list[list[Tensor]] = []
     for images in batches:
-        rows, logits = extractor.extract(torch.from_numpy(images).to(device).permute(0, 3, 1, 2))
+        with full_precision():
+            rows, logits = extractor.extract(
+                torch.from_numpy(images).to(device).permute(0, 3, 1, 2)
+            )
         rows = rows.flatten(1).float()
         wide = rows.double()
         count, total, outer = count + len(rows), total + wide.sum(0), outer + wide.T @ wide

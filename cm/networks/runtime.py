@@ -4,7 +4,10 @@ import ctypes
 import os
 import platform
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
+from importlib.util import find_spec
 
 import torch
 
@@ -26,7 +29,11 @@ def precision(runtime: Runtime, device: torch.device) -> str:
     """Resolve --precision and --use_fp16 to a key of DTYPES."""
     name = runtime.wanted_precision(on_gpu=device.type != "cpu")
     if name == "auto":
-        name = "bf16" if has_bf16(device) else "fp32"
+        return "bf16" if has_bf16(device) else "fp32"
+    if name == "bf16" and device.type == "cuda" and not has_bf16(device):
+        raise UserError(
+            f"A {torch.cuda.get_device_name(device)} has no bf16. Use --precision fp16 or auto."
+        )
     return name
 
 
@@ -43,6 +50,18 @@ def tune_process(runtime: Runtime, device: torch.device) -> None:
         _keep_freed_memory()
 
 
+@contextmanager
+def full_precision() -> Iterator[None]:
+    """Without TF32, for figures that must be the same on every machine."""
+    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+    before = matmul.allow_tf32, cudnn.allow_tf32
+    matmul.allow_tf32 = cudnn.allow_tf32 = False
+    try:
+        yield
+    finally:
+        matmul.allow_tf32, cudnn.allow_tf32 = before
+
+
 @cache
 def _keep_freed_memory() -> None:
     """glibc hands large blocks back to the kernel, and each step would fault them in again."""
@@ -54,11 +73,22 @@ def _keep_freed_memory() -> None:
         mallopt(mmap_threshold, 2**25)  # the largest that glibc takes
 
 
-def check_compiler(device: torch.device) -> None:
-    """Refuse --compile now, where the first call would fail."""
-    compiler = os.environ.get("CXX", _CPP_COMPILERS.get(platform.system(), "g++"))
-    if device.type == "cpu" and not shutil.which(compiler):
+def prepare_compiler(device: torch.device, threads: int) -> None:
+    """Refuse --compile now, where the first call would fail. `threads` is this rank's share."""
+    if device.type == "cuda":  # Triton builds its launcher with a C compiler
+        if torch.cuda.get_device_capability(device) < (7, 0) or not find_spec("triton"):
+            raise UserError("--compile True needs Triton, and a Volta or newer GPU. Drop it.")
+        variable, usual = "CC", ["gcc", "clang"]
+    else:
+        variable, usual = "CXX", [_CPP_COMPILERS.get(platform.system(), "g++")]
+    compilers = [os.environ[variable]] if variable in os.environ else usual
+    if not any(map(shutil.which, compilers)):
         raise UserError(
-            f"--compile True needs a C++ compiler on a CPU, and {compiler} was not found. "
-            "Install it, set CXX to another, or drop --compile."
+            f"--compile True needs a compiler, and {compilers[0]} was not found. Install it, set "
+            f"{variable} to another, or drop --compile."
         )
+    from torch._inductor import config
+
+    config.fallback_random = True  # dropout then draws the same masks as it does eagerly
+    if "TORCHINDUCTOR_COMPILE_THREADS" not in os.environ:  # or each rank would start up to 32
+        config.compile_threads = threads

@@ -64,11 +64,14 @@ class Optimization:
         ("power0.05", "power0.1"), "averages to keep: a rate such as 0.9999, or powerWIDTH"
     )
     fp16_scale_growth: float = flag(1e-3, "fp16: rise of log2(loss scale) with each update", low=0)
+    max_grad_norm: float = flag(
+        0.0, "clip the whole gradient to this norm; 0: never", low=0, since=2
+    )
     max_nonfinite_steps: int = flag(25, "stop after this many skipped updates in a row", low=1)
     low_memory: bool = flag(
         False, "averages on the host, frozen networks in half precision, and --use_checkpoint"
     )
-    shard_state: bool = flag(False, "split optimiser state and averages over the ranks")
+    shard_state: bool = flag(False, "split all of the optimiser's state over the ranks")
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from cm.data.options import Data
 from cm.diffusion.options import Spec
 from cm.errors import UserError
 from cm.flags import as_line, flags_of
-from cm.methods.base import Recipe, Stage
+from cm.methods.base import OwnObjective, Recipe, Stage
 from cm.methods.options import Loss, Teacher
 from cm.methods.table import METHODS, Mode
 from cm.metrics.options import Features
@@ -43,6 +43,7 @@ class TrainPlan:
     command: str
     family: str
     format_version: int
+    own_objective: bool
     config: Mapping[str, Any]
     run: Run
     data: Data
@@ -94,6 +95,7 @@ def plan(typed: Settings, command: TrainCommand, facts: Facts) -> TrainPlan:
         command=command.name,
         family=lineage.family,
         format_version=version,
+        own_objective=isinstance(recipe, OwnObjective),
         config=MappingProxyType(_config(settings, command, used, facts, version)),
         run=run,
         data=settings.build(Data),

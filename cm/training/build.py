@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import torch
 
-from cm import rng
+from cm import dist_util, rng
 from cm.checkpoints.finetune import transplant
 from cm.data.adapter import unread
 from cm.diffusion.model import Model
@@ -43,14 +43,13 @@ def objective(
     with torch.random.fork_rng([]):
         torch.default_generator.manual_seed(rng.derive(plan.run.seed, f"stage {stage.name}"))
         made = stage.make(model, helpers).to(model.device)
-    for name, child in made.named_children():
+    for child in made.children():
         if isinstance(child, Model):
             child.configure(plan.runtime, device)
-            # The target is a moving average, whose small steps half precision would round away.
-            if plan.optimization.low_memory and name in ("teacher", "guide"):
+            if plan.optimization.low_memory and child in made.frozen_for_good():
                 child.store_in_compute_type()
             if plan.runtime.compile and child.device == device:
-                child.compile_network()
+                child.compile_network(dist_util.reader_threads())
     return made.train()
 
 

@@ -2,21 +2,25 @@
 
 from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from cm import dist_util, log, storage
+from cm import dist_util, log
 from cm.checkpoints import run_folder, weights
 from cm.checkpoints.weights import Weights, on_host
 from cm.diffusion.model import Model
 from cm.errors import UserError
+from cm.planning.resuming import ANOTHER_RUN
 from cm.planning.train_plan import TrainPlan
+from cm.training import parallel
 from cm.training.learner import Learner
 from cm.training.resume import Saved
 
 _HELPERS = ("teacher", "target", "guide")
+_HELD = "_held"  # a key of state files from format version 2 on
 
 
 def models_of(learner: Learner) -> dict[str, Model]:
@@ -32,24 +36,34 @@ def models_of(learner: Learner) -> dict[str, Model]:
 def _own_state(learner: Learner) -> dict[str, Tensor]:
     prefixes = tuple(f"{name}." for name in models_of(learner))
     tensors = {
-        n: t for n, t in learner.objective.state_dict().items() if not n.startswith(prefixes)
+        n: t
+        for n, t in learner.objective.state_dict().items()
+        if isinstance(t, Tensor) and not n.startswith(prefixes)
     }
     return tensors | {"_skipped": learner.skipped, "_log_scale": learner.log_scale}
 
 
+def objective_name(learner: Learner) -> dict[str, str]:
+    """For the record. It lacks the module, which differs between running and importing a file."""
+    name = type(learner.objective).__qualname__
+    return {"objective": name} if learner.plan.own_objective else {}
+
+
 def restore(learner: Learner, saved: Saved) -> None:
-    """The models have their weights already."""
+    """The trained model has its weights already. All ranks must call."""
+    for key, now in objective_name(learner).items():
+        if (before := saved.record.get(key, now)) != now:
+            raise UserError(
+                f"{saved.folder} was trained with the objective {before}, not {now}. {ANOTHER_RUN}"
+            )
     if saved.record:
-        state = _own_state(learner)
-        weights.check_fit(state, saved.state, saved.folder)
-        for name, tensor in state.items():
-            tensor.copy_(saved.state[name])
-        learner.skipped.zero_()
-    owned = set(learner.optimizer.param_groups[0]["params"])
+        _restore_objective(learner, saved)
+    mine = set(learner.optimizer.params)
     for name, param in learner.params.items():
-        if param in owned and saved.optimizer.get(name):
+        state = dist_util.from_rank0(partial(saved.optimizer.get, name))
+        if state and param in mine:
             for key, tensor in learner.optimizer.state_for(param).items():
-                tensor.copy_(torch.as_tensor(saved.optimizer[name][key]))  # once, step was an int
+                tensor.copy_(torch.as_tensor(state[key]))  # once, step was an int
     for rate in learner.averages.start_shares:
         if rate in saved.averages:
             shares = saved.record.get("start_shares", {})
@@ -58,28 +72,45 @@ def restore(learner: Learner, saved: Saved) -> None:
             log.notice(f"the checkpoint has no average {rate}, so it starts from the model.")
 
 
+def _restore_objective(learner: Learner, saved: Saved) -> None:
+    for role, model in models_of(learner).items():
+        if found := saved.helpers.get(role):
+            weights.check_fit(model.net.state_dict(), found.tensors, found.path)
+            model.net.load_state_dict(found.tensors)
+    state, tensors = _own_state(learner), dict(saved.state)
+    if (held := tensors.pop(_HELD, None)) is not None:
+        learner.held.restore(held, learner.device)
+    weights.check_fit(state, tensors, saved.folder)
+    for name, tensor in state.items():
+        tensor.copy_(tensors[name])
+    learner.skipped.zero_()
+
+
 def _optimizer_file(learner: Learner) -> Mapping[str, Any]:
-    """A torch optimiser's state dict, whole on rank 0."""
-    state = learner.optimizer.state
-    holds = learner.sharded or dist_util.rank() == 0
-    mine = {
-        i: on_host(state[p])
-        for i, p in enumerate(learner.params.values())
-        if holds and state.get(p)
-    }
-    parts = dist_util.gather(mine) if learner.sharded else [mine]
-    group = {
-        key: value for key, value in learner.optimizer.param_groups[0].items() if key != "params"
-    }
-    group |= {"params": list(range(len(learner.params))), "param_names": list(learner.params)}
-    merged = dict(sorted(item for part in parts for item in part.items()))
-    return weights.described({"state": merged, "param_groups": [group]})
+    """A torch optimiser's state dict, whole on rank 0. It is collected a tensor at a time."""
+    optimizer, options = learner.optimizer, learner.plan.optimization
+    stepped = [name for name, param in learner.params.items() if param in optimizer.state]
+    anywhere = {name for names in dist_util.all_gather(stepped) for name in names}
+    state = {}
+    for index, (name, param) in enumerate(learner.params.items()):
+        if name in anywhere:
+            mine, owner = optimizer.state.get(param, {}), learner.owners.get(name, 0)
+            state[index] = {
+                key: parallel.on_rank0(
+                    mine.get(key), param.new_empty(()) if key == "step" else param, owner
+                )
+                for key in optimizer.keys_for(param)
+            }
+    group = {"lr": options.lr, "weight_decay": options.weight_decay, "beta2": options.adam_beta2}
+    names = {"params": list(range(len(learner.params))), "param_names": list(learner.params)}
+    groups = [{**group, "kind": options.optimizer, **names}]
+    return weights.described({"state": state, "param_groups": groups})
 
 
 class Saver:
-    """`last` is the step of the newest whole checkpoint in the folder."""
+    """`last` is the path of the newest good model, if there is one."""
 
-    def __init__(self, plan: TrainPlan, folder: str, last: int | None) -> None:
+    def __init__(self, plan: TrainPlan, folder: str, last: str) -> None:
         self._folder, self.last = folder, last
         self._keep, self._version = plan.reporting.keep_checkpoints, plan.format_version
         self._thread = ThreadPoolExecutor(1, "cm-save")
@@ -104,9 +135,11 @@ class Saver:
             models[run_folder.average_role(rate)] = Weights(
                 model.spec, {**model.tensors, **tensors}, notes=its_notes
             )
-        checkpoint = run_folder.Checkpoint(
-            self._folder, step, {**record, "start_shares": shares}, on_host(_own_state(learner))
-        )
+        state = on_host(_own_state(learner))
+        if (held := learner.held.saved()) is not None:
+            state[_HELD] = held
+        whole_record = {**record, **objective_name(learner), "start_shares": shares}
+        checkpoint = run_folder.Checkpoint(self._folder, step, whole_record, state)
         self._pending = self._thread.submit(self._write, checkpoint, models, optimizer)
 
     def _write(
@@ -120,20 +153,22 @@ class Saver:
         run_folder.write(
             checkpoint,
             {role: found.packed() for role, found in models.items()} | {"opt": optimizer},
-            self._version,
+            max(self._version, 2 if _HELD in checkpoint.tensors else 1),
         )
-        self.last = checkpoint.step
+        self.last = checkpoint.path("model")
         log.say(f"saved {checkpoint.path('model')}")
         if self._keep:
             run_folder.prune(self._folder, self._keep, checkpoint.step)
 
     def diverged(self, what: str) -> UserError:
-        kept = "There is no checkpoint yet."
-        if self.last is not None:
-            path = storage.join(self._folder, run_folder.file_name("model", self.last))
-            kept = f"The last good checkpoint is {path}."
+        kept = (
+            f"The last good checkpoint is {self.last}."
+            if self.last
+            else "There is no checkpoint yet."
+        )
         return UserError(
-            f"{what}, so the run stops unsaved. {kept} Lower --lr, or use --precision bf16 or fp32."
+            f"{what}, so the run stops unsaved. {kept} Lower --lr, set --max_grad_norm 1, or use "
+            "--precision bf16 or fp32."
         )
 
     def check(self) -> None:

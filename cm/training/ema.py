@@ -1,8 +1,9 @@
-"""Moving averages of the weights: on the device or the host, whole or split over the ranks."""
+"""Moving averages of the weights: on the device or the host, and split over the ranks."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from cm import dist_util
 from cm.checkpoints import power_ema
 from cm.checkpoints.weights import IMMATURE, on_host
+from cm.training import parallel
 
 
 def decay(rate: str, count: int) -> float:
@@ -22,12 +24,12 @@ def decay(rate: str, count: int) -> float:
 class Averages:
     """`start_shares` say how much of each average is still its stage's first weights."""
 
-    def __init__(self, net: nn.Module, rates: Sequence[str], host: bool, sharded: bool) -> None:
+    def __init__(self, net: nn.Module, rates: Sequence[str], host: bool) -> None:
         self._all = dict(net.named_parameters())
-        self._owners = _owners(self._all, dist_util.world_size()) if sharded else {}
+        self._owners = parallel.owners_of(self._all)
         me = dist_util.rank()
         self._params: dict[str, Tensor] = {
-            n: p for n, p in self._all.items() if self._owners.get(n, me) == me
+            n: p for n, p in self._all.items() if self._owners[n] == me
         }
         self._host = host and next(net.parameters()).is_cuda
         self._copies = {
@@ -82,21 +84,26 @@ class Averages:
             self._pending.result()
 
     def load(self, rate: str, tensors: Mapping[str, Tensor], start_share: float) -> None:
+        """Only rank 0 needs to have the `tensors`. All ranks must call."""
         self.start_shares[rate] = start_share
-        for name, copy in zip(self._params, self._copies[rate], strict=True):
-            copy.copy_(tensors[name])
+        mine = dict(zip(self._params, self._copies[rate], strict=True))
+        for name in self._all:
+            tensor = dist_util.from_rank0(partial(tensors.__getitem__, name))
+            if name in mine:
+                mine[name].copy_(tensor)
 
     def gathered(self) -> dict[str, dict[str, Tensor]]:
         """Host copies by rate, on rank 0. All ranks must call."""
         self._wait()
-        if not self._owners and dist_util.rank():
-            return {}
-        mine = {
-            rate: on_host(dict(zip(self._params, c, strict=True)))
-            for rate, c in self._copies.items()
-        }
-        parts = dist_util.gather(mine) if self._owners else [mine]
-        return {rate: {n: t for part in parts for n, t in part[rate].items()} for rate in mine}
+        found: dict[str, dict[str, Tensor]] = {rate: {} for rate in self._copies}
+        for rate, copies in self._copies.items():
+            mine = dict(zip(self._params, copies, strict=True))
+            for name, param in self._all.items():
+                if (
+                    copy := parallel.on_rank0(mine.get(name), param, self._owners[name])
+                ) is not None:
+                    found[rate][name] = copy
+        return found
 
     @contextmanager
     def applied(self) -> Iterator[None]:
@@ -116,12 +123,3 @@ class Averages:
         finally:
             for name, param in self._all.items():
                 param.detach().copy_(backup[name])
-
-
-def _owners(params: Mapping[str, Tensor], ranks: int) -> dict[str, int]:
-    """The largest first, each to the rank that holds least."""
-    loads, owners = [0] * ranks, {}
-    for name in sorted(params, key=lambda name: -params[name].numel()):
-        owners[name] = loads.index(min(loads))
-        loads[owners[name]] += params[name].numel()
-    return owners

@@ -4,7 +4,6 @@ Nothing here reads a value from the device, so the host runs ahead of a GPU.
 """
 
 import math
-import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import nullcontext
 from typing import Any
@@ -18,9 +17,12 @@ from cm.data.dataset import Batch
 from cm.errors import UserError
 from cm.methods.base import Objective, Stage
 from cm.networks.runtime import precision
+from cm.networks.table import driver_of
 from cm.planning.options import Optimization
 from cm.planning.train_plan import TrainPlan
+from cm.training import parallel
 from cm.training.ema import Averages
+from cm.training.held import HeldState
 from cm.training.meter import Meter
 from cm.training.optimizer import Optimizer, inner_matrices
 
@@ -45,37 +47,26 @@ class Learner:
         self.device, options = objective.model.device, plan.optimization
         self.params = {n: p for n, p in objective.named_parameters() if p.requires_grad}
         ranks, compute = dist_util.world_size(), precision(plan.runtime, self.device)
-        self.sharded = options.shard_state and ranks > 1
+        net = objective.model.net
+        matrices = set(inner_matrices(net)) if options.optimizer == "muon" else set()
+        # Muon's products round differently on unequal devices, so one rank makes each for all.
+        self.owners = parallel.owners_of(
+            {n: p for n, p in self.params.items() if options.shard_state or p in matrices}
+        )
+        dist_util.sync_params(self.params.values())
+        self._shared = parallel.SharedWeights(self.params, self.owners)
+        self._is_own_code = plan.own_objective or not driver_of(plan.spec.network).built_in
         self._wrapped: nn.Module = objective
         if ranks > 1:
-            dist_util.sync_params(self.params.values())
-            # broadcast_buffers' successor is missing from the older torches that cm runs on.
-            with warnings.catch_warnings(action="ignore", category=FutureWarning):
-                self._wrapped = DistributedDataParallel(
-                    objective,
-                    broadcast_buffers=False,
-                    init_sync=False,
-                    gradient_as_bucket_view=True,
-                )
+            self._wrapped = parallel.with_gradient_sync(objective, self._is_own_code)
         self._unsettled = ranks > 2
-        settings: dict[str, Any] = {"lr": options.lr, "weight_decay": options.weight_decay}
-        settings |= {"beta2": options.adam_beta2, "kind": options.optimizer}
-        self._stepper: Any
-        if self.sharded:
-            with warnings.catch_warnings(action="ignore"):
-                from torch.distributed.optim import ZeroRedundancyOptimizer
-            self._stepper = ZeroRedundancyOptimizer(
-                list(self.params.values()), Optimizer, **settings
-            )
-        else:
-            self._stepper = Optimizer(self.params.values(), **settings)
-        self.optimizer: Optimizer = getattr(self._stepper, "optim", self._stepper)
-        if options.optimizer == "muon":
-            self.optimizer.matrices = set(inner_matrices(objective.model.net))
-            self.optimizer.matrix_dtype = torch.bfloat16 if compute == "bf16" else torch.float32
-        self.averages = Averages(
-            objective.model.net, options.ema_rate, options.low_memory, self.sharded
-        )
+        me = dist_util.rank()
+        mine = [param for name, param in self.params.items() if self.owners.get(name, me) == me]
+        matrix_dtype = torch.bfloat16 if compute == "bf16" else torch.float32
+        self.optimizer = Optimizer(mine, options, matrices, matrix_dtype)
+        self.averages = Averages(net, options.ema_rate, options.low_memory)
+        self.held = HeldState(objective)
+        self.last_batch: Batch | None = None
         self.skipped = torch.zeros((), device=self.device)
         # A mean over n values gives each a gradient of about 1/n, which fp16 must not flush to 0.
         values = plan.batch(stage) * math.prod(plan.spec.shape)
@@ -102,11 +93,11 @@ class Learner:
             torch._foreach_mul_(grads, 2**-self.log_scale)
         norm = nn.utils.get_total_norm(grads)
         bad = (~norm.isfinite()).float()
-        self._stepper.param_groups[0]["lr"] = learning_rate(
-            self.plan.optimization, self.stage, step
-        )
-        self.optimizer.found_inf, self.optimizer.count = bad, step + 1
-        self._stepper.step()
+        if most := self.plan.optimization.max_grad_norm:
+            nn.utils.clip_grads_with_norm_(self.params.values(), most, norm)
+        self.optimizer.step(learning_rate(self.plan.optimization, self.stage, step), step + 1, bad)
+        self._shared.exchange()
+        self.last_batch = batch
         self.skipped = (self.skipped + 1) * bad
         if self.scaled:
             self.log_scale += (1 - bad) * self.plan.optimization.fp16_scale_growth - bad
@@ -120,7 +111,8 @@ class Learner:
         self, batch: Batch, positions: range, step: int
     ) -> Iterator[tuple[range, Mapping[str, Tensor]]]:
         """Gradients of the global batch's mean loss. A rank without samples adds zeros."""
-        self._stepper.zero_grad(set_to_none=self._wrapped is self.objective)  # else bucket views
+        # DDP's gradients are views of its buckets. A parameter that goes unused must have none.
+        self.objective.zero_grad(set_to_none=self._wrapped is self.objective or self._is_own_code)
         scale: Any = dist_util.world_size() / self.plan.batch(self.stage) if positions else 0.0
         scale = scale * 2**self.log_scale if self.scaled else scale
         for start in range(0, len(batch.x), self.microbatch):

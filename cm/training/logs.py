@@ -12,6 +12,7 @@ import numpy as np
 from PIL import Image
 
 from cm import dist_util, log, scratch, storage
+from cm.checkpoints import run_folder
 from cm.errors import UserError, require
 
 _FORMATS = ("stdout", "log", "csv", "json", "tensorboard")
@@ -52,13 +53,10 @@ class RunLog:
             if wanted and local != folder and storage.exists(storage.join(folder, name)):
                 storage.copy(storage.join(folder, name), os.path.join(local, name))
         if "csv" in wanted:
-            self._write_table([row for row in self._table() if _up_to(row, step)])
+            self._write_table([row for row in self._table() if float(row["step"]) <= step])
         if "json" in wanted and os.path.exists(path := self._path("progress", "json")):
-            lines = storage.read(path).splitlines(keepends=True)
-            storage.write(
-                path,
-                b"".join(x for x in lines if x.endswith(b"}\n") and _up_to(json.loads(x), step)),
-            )
+            lines = storage.read(path).splitlines()
+            storage.write(path, b"".join(x + b"\n" for x in lines if not _is_later(x, step)))
         self._board: Any = None
         if "tensorboard" in wanted:
             board = require("torch.utils.tensorboard", "tensorboard", "Logging to TensorBoard")
@@ -109,10 +107,27 @@ class RunLog:
             file.write(text)
 
     def _table(self) -> list[Row]:
+        """Its rows, also as a spreadsheet saves them. If some are unreadable, a copy is kept."""
         if not os.path.exists(path := self._path("progress", "csv")):
             return []
-        whole_lines = storage.read(path).decode(errors="replace").rpartition("\n")[0]
-        return [row for row in csv.DictReader(whole_lines.splitlines()) if None not in row]
+        text, faults = storage.read(path).decode("utf-8-sig", errors="replace"), 0
+        rows: list[Row] = []
+        header = text.partition("\n")[0]
+        reader = csv.DictReader(
+            io.StringIO(text, newline=""), delimiter=max(",;\t", key=header.count)
+        )
+        try:
+            for row in reader:
+                if None in row or _step_of(row) is None:
+                    faults += 1
+                else:
+                    rows.append(row)
+        except csv.Error:
+            faults += 1
+        if faults or "\ufffd" in text or (text.strip() and "step" not in (reader.fieldnames or ())):
+            place = run_folder.copy_aside(self._local, [self._name("progress", "csv")])
+            log.warn(f"{path} has lines that are not cm's. The file as it was is in {place}.")
+        return rows
 
     def _write_table(self, rows: list[Row]) -> None:
         self._columns = list(dict.fromkeys(["step", *(name for row in rows for name in row)]))
@@ -122,9 +137,16 @@ class RunLog:
         storage.write(self._path("progress", "csv"), text.getvalue().encode())
 
 
-def _up_to(row: Row, step: int) -> bool:
+def _step_of(row: Any) -> float | None:
     with suppress(KeyError, TypeError, ValueError):
-        return float(row["step"]) <= step
+        return float(row["step"])
+    return None
+
+
+def _is_later(line: bytes, step: int) -> bool:
+    """A line of progress.json that is no row of ours is not known to be."""
+    with suppress(ValueError, RecursionError):
+        return (_step_of(json.loads(line)) or 0) > step
     return False
 
 

@@ -57,6 +57,7 @@ class Materials:
     pictures: Dataset
     means: list[float]
     network: NetworkFactory | None
+    resident: int = 0  # bytes on the device that are not the trained models'
 
 
 @dataclass

@@ -26,6 +26,8 @@ from cm.training.materials import Materials
 from cm.training.optimizer import inner_matrices
 
 _USABLE = 0.8  # the rest is for the allocator's gaps, the libraries' workspaces and the context
+# The compiler doesn't use the fused norm. This is what a U-Net without it saves, at the most.
+_COMPILED = 2.5
 _META = torch.device("meta")
 
 
@@ -92,13 +94,14 @@ def estimate(
     size, shards = _bytes(params), ranks if options.shard_state else 1
     single = _bytes(inner_matrices(objective.model.net)) if options.optimizer == "muon" else 0
     offloaded = options.low_memory and device.type == "cuda"
+    unfused = _COMPILED if plan.runtime.compile and device.type == "cuda" else 1
     return Estimate(
         parameters=sum(p.numel() for p in objective.model.parameters()),
         weights=_bytes([*objective.parameters(), *objective.buffers()]),
         gradients=size,
-        optimizer=(2 * size - single) // shards,
-        averages=0 if offloaded else len(options.ema_rate) * size // shards,
-        activations=watermark.peak - (0 if lasting else size),
+        optimizer=single // ranks + 2 * (size - single) // shards,
+        averages=0 if offloaded else len(options.ema_rate) * size // ranks,
+        activations=int(unfused * (watermark.peak - (0 if lasting else size))),
         flops=counter.get_total_flops() // microbatch,
     )
 
@@ -143,7 +146,7 @@ def microbatch(plan: TrainPlan, materials: Materials, stage: Stage, ranks: int) 
     if plan.run.microbatch != "auto":
         wanted = int(plan.run.microbatch)
         return most if wanted < 0 else min(most, max(1, wanted // stage.passes))
-    room = min(dist_util.all_gather(capacity()))
+    room = min(dist_util.all_gather(capacity() - materials.resident))
     fits, fails = 1, most + 1
     trial = most
     while fails - fits > 1:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from cm import dist_util, guard, log, records, storage
-from cm.checkpoints import weights
+from cm.checkpoints import run_folder, weights
 from cm.checkpoints.weights import Weights, on_host
 from cm.data.dataset import Batch
 from cm.data.decode import Unreadable
@@ -18,12 +18,15 @@ from cm.diffusion import plans
 from cm.diffusion.condition import Condition
 from cm.diffusion.guidance import Guided
 from cm.diffusion.options import Solver
+from cm.diffusion.schedules import sigma_range
 from cm.errors import UserError, check_version
 from cm.generation import outputs
 from cm.generation.draw import draw, labelled, labels_for
 from cm.generation.over_ranks import default_batch, map_over_ranks
 from cm.generation.scoring import Scorer
+from cm.methods.base import noised
 from cm.metrics.sets import ImageSet
+from cm.networks.table import CUSTOM
 from cm.planning.train_plan import TrainPlan
 from cm.purposes import Purpose
 from cm.rng import Rng
@@ -35,6 +38,7 @@ from cm.training.meter import Meter
 FORMAT_VERSION = 1
 _SEED = 0
 _PREVIEW_STEPS = 12
+_RUINED = 100  # under every preconditioner, the right output has a size of about 1
 
 
 class Monitors:
@@ -166,6 +170,10 @@ class Monitors:
         check_version(path, best.get("format_version", 1), FORMAT_VERSION)
         better = not setting.items() <= best.items() or fd < best["fd"]
         if better:
+            comparable = all(best.get(key) == setting[key] for key in ("features", "samples"))
+            if not comparable and storage.exists(storage.join(folder, "best.pt")):
+                names = ["best.pt", "best.json"] if best else ["best.pt"]
+                run_folder.set_aside(folder, names, "cannot be compared with the new scores")
             found = Weights(
                 model.spec, on_host(model.net.state_dict()), notes={"step": step, "fd": fd}
             )
@@ -175,6 +183,26 @@ class Monitors:
         log.say(
             f"step {step}: fd {fd:.4g}" + (", the best so far; kept as best.pt" if better else "")
         )
+
+
+@torch.no_grad()
+def ruin_of(learner: Learner) -> str:
+    """What is wrong with the model's output, if it has diverged. All ranks must call."""
+    model, plan = learner.objective.model, learner.plan
+    if learner.last_batch is None or (plan.own_objective and plan.spec.network == CUSTOM):
+        return ""  # only its author knows how to call it
+    one = learner.last_batch.rows(0, 1)
+    levels = (*sigma_range(model.spec), model.spec.sigma_data)
+    sigma = torch.tensor(levels, device=model.device)
+    x = noised(one.x, sigma, Rng(_SEED, range(len(levels)), model.device))
+    cond = one.cond.repeat(len(levels))
+    with _evaluating(learner):
+        out = model.raw(x, sigma, cond.y, cond.image, **cond.keywords)
+    sizes = dist_util.all_gather(float(out.double().square().mean().sqrt()))
+    if not all(map(math.isfinite, sizes)):
+        return "not finite"
+    has_known_scale = not (plan.own_objective or model.spec.pool)
+    return f"{max(sizes):.3g} times too large" if has_known_scale and max(sizes) > _RUINED else ""
 
 
 def _viewable(x: torch.Tensor, size: tuple[int, int], is_mask: bool) -> torch.Tensor:

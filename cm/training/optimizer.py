@@ -2,12 +2,14 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim.adam import adam
+
+from cm.planning.options import Optimization
 
 _BETA1, _EPS, _MOMENTUM = 0.9, 1e-8, 0.95
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
@@ -21,73 +23,74 @@ def inner_matrices(net: nn.Module) -> list[Tensor]:
     return [p for p in wide if id(p) not in tables]
 
 
-class Optimizer(torch.optim.Optimizer):
-    """Before each step, set `found_inf` (0 or 1, on the device) and `count` (the step, from 1)."""
-
-    found_inf: Tensor
+class Optimizer:
+    """Muon moves the `matrices`, and Adam the rest."""
 
     def __init__(
-        self, params: Iterable[Any], lr: float, weight_decay: float, beta2: float, kind: str
+        self,
+        params: Sequence[Tensor],
+        options: Optimization,
+        matrices: Container[Tensor] = frozenset(),
+        matrix_dtype: torch.dtype = torch.float32,
     ) -> None:
-        super().__init__(
-            params, {"lr": lr, "weight_decay": weight_decay, "beta2": beta2, "kind": kind}
-        )
-        self.count = 1
-        self.matrices: set[Tensor] = set()
-        self.matrix_dtype = torch.float32
+        self.params, self._options = params, options
+        self._matrices, self._matrix_dtype = matrices, matrix_dtype
+        self.state: dict[Tensor, dict[str, Tensor]] = {}
+
+    def keys_for(self, param: Tensor) -> tuple[str, ...]:
+        """Of its state. "step" is a scalar, and the others have its shape."""
+        return ("exp_avg",) if param in self._matrices else ("exp_avg", "exp_avg_sq", "step")
 
     def state_for(self, param: Tensor) -> dict[str, Tensor]:
-        state: dict[str, Tensor] = self.state[param]
-        if not state:
-            state["exp_avg"] = torch.zeros_like(param)
-            if param not in self.matrices:
-                state |= {"exp_avg_sq": torch.zeros_like(param), "step": param.new_zeros(())}
-        return state
+        if param not in self.state:
+            self.state[param] = {
+                key: param.new_zeros(()) if key == "step" else torch.zeros_like(param)
+                for key in self.keys_for(param)
+            }
+        return self.state[param]
 
     @torch.no_grad()
-    def step(self, closure: None = None) -> None:  # type: ignore[override]
-        group = self.param_groups[0]
-        params = [p for p in group["params"] if p.grad is not None]
-        self._adam([p for p in params if p not in self.matrices], group)
+    def step(self, lr: float, count: int, found_inf: Tensor) -> None:
+        """Update number `count`, from 1. It is skipped if `found_inf`, on the device, is 1."""
+        params = [p for p in self.params if p.grad is not None]
+        self._adam([p for p in params if p not in self._matrices], lr, count, found_inf)
         alike = defaultdict(list)
         for param in params:
-            if param in self.matrices:
+            if param in self._matrices:
                 alike[_as_matrix(param).shape].append(param)
         for shape, same in alike.items():
             each = max(1, _STACKED // math.prod(shape))
             for start in range(0, len(same), each):
-                self._muon(same[start : start + each], group)
+                self._muon(same[start : start + each], lr, found_inf)
 
-    def _adam(self, params: Sequence[Any], group: dict[str, Any]) -> None:
+    def _adam(self, params: Sequence[Any], lr: float, count: int, found_inf: Tensor) -> None:
         if not params:
             return
-        lr, eps, beta2 = group["lr"], _EPS, group["beta2"]
-        if group["kind"] == "radam":
-            lr, eps = _rectified(lr, beta2, self.count)
+        eps, beta2, is_radam = _EPS, self._options.adam_beta2, self._options.optimizer == "radam"
+        if is_radam:
+            lr, eps = _rectified(lr, beta2, count)
         states = [self.state_for(p) for p in params]
         means, squares, steps = (
             [s[key] for s in states] for key in ("exp_avg", "exp_avg_sq", "step")
         )
         adam(
             list(params), [p.grad for p in params], means, squares, [], steps,
-            fused=True, found_inf=self.found_inf, decoupled_weight_decay=group["kind"] != "radam",
-            amsgrad=False, beta1=_BETA1, beta2=beta2, lr=lr, weight_decay=group["weight_decay"],
-            eps=eps, maximize=False,
+            fused=True, found_inf=found_inf, decoupled_weight_decay=not is_radam,
+            amsgrad=False, beta1=_BETA1, beta2=beta2, lr=lr, eps=eps, maximize=False,
+            weight_decay=self._options.weight_decay,
         )  # fmt: skip
 
-    def _muon(self, params: Sequence[Any], group: dict[str, Any]) -> None:
+    def _muon(self, params: Sequence[Any], lr: float, found_inf: Tensor) -> None:
         """Jordan et al. 2024, scaled to Adam's update size (Liu et al. 2025)."""
-        finite = 1 - self.found_inf
+        finite = 1 - found_inf
         means = [_as_matrix(self.state_for(p)["exp_avg"]) for p in params]
         grads = torch.stack([_as_matrix(p.grad) for p in params]).nan_to_num_(0, 0, 0).mul_(finite)
         mean = torch.stack(means).lerp_(grads, (1 - _MOMENTUM) * finite)
         torch._foreach_copy_(means, list(mean))
-        update = _orthogonalised(grads.lerp_(mean, _MOMENTUM), self.matrix_dtype)
-        update = torch.mul(
-            update, finite * (-0.2 * group["lr"] * max(update.shape[1:]) ** 0.5), out=grads
-        )
-        if group["weight_decay"]:
-            torch._foreach_mul_(list(params), 1 - finite * (group["lr"] * group["weight_decay"]))
+        update = _orthogonalised(grads.lerp_(mean, _MOMENTUM), self._matrix_dtype)
+        update = torch.mul(update, finite * (-0.2 * lr * max(update.shape[1:]) ** 0.5), out=grads)
+        if self._options.weight_decay:
+            torch._foreach_mul_(list(params), 1 - finite * (lr * self._options.weight_decay))
         torch._foreach_add_([_as_matrix(p) for p in params], list(update))
 
 

@@ -1,12 +1,15 @@
 """The files that a run writes beside its checkpoints, in a folder that may hold the user's too."""
 
 from cm import config, guard, log, storage
+from cm.checkpoints import run_folder
 from cm.errors import UserError
 from cm.planning.train_plan import TrainPlan
 from cm.purposes import Purpose
 
+_RECORDS = ("config.json", "progress.csv", "progress.json")
 
-def begin(folder: str, plan: TrainPlan, formats: list[str], resumed_here: bool) -> None:
+
+def begin(folder: str, plan: TrainPlan, formats: list[str], step: int, resumed_here: bool) -> None:
     """For rank 0: refuse a folder in which the run would replace something, and write its config.
 
     The logs of a run that goes on are its own, whatever has happened to them.
@@ -23,5 +26,23 @@ def begin(folder: str, plan: TrainPlan, formats: list[str], resumed_here: bool) 
     guard.check((storage.join(folder, name), purpose) for name, purpose in targets)
     if "log" in formats:  # it is only ever added to
         storage.check_plain(storage.join(folder, "log.txt"))
+    run_folder.drop_unfinished_save(folder)
+    _keep_other_history(folder, step if resumed_here else 0)
     path = guard.beside(storage.join(folder, "config.json"), Purpose.CONFIG)
     config.write(path, plan.config, plan.command, plan.format_version)
+
+
+def _keep_other_history(folder: str, step: int) -> None:
+    """Weights beyond the step that the run starts from will not be made again as they are.
+
+    They stay until a save needs their names. What tells how they were made is copied aside now.
+    """
+    later = [found for found in run_folder.roles_by_step(folder) if found > step]
+    if not later:
+        return
+    log.warn(
+        f"{folder} holds files of step {later[-1]} that make no whole checkpoint, so this run "
+        f"starts at step {step}. They are kept; --init_from starts a run from their weights."
+    )
+    records = [name for name in _RECORDS if storage.exists(storage.join(folder, name))]
+    run_folder.copy_aside(folder, records)

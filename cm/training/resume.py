@@ -4,12 +4,12 @@ import os
 import re
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import Tensor
 
-from cm import log, storage, torch_files
+from cm import dist_util, log, storage, torch_files
 from cm.checkpoints import loading, run_folder, stated_flags, weights
 from cm.checkpoints.formats import openai
 from cm.checkpoints.weights import Weights
@@ -30,6 +30,12 @@ class Saved:
     record: Mapping[str, Any] = field(default_factory=dict)
     state: Mapping[str, Tensor] = field(default_factory=dict)
 
+    def outline(self) -> "Saved":
+        """Without the averages and the optimiser, which rank 0 hands out a tensor at a time."""
+        averages: dict[str, Any] = {rate: {} for rate in self.averages}
+        states: dict[str, Any] = {name: {} for name, state in self.optimizer.items() if state}
+        return replace(self, averages=averages, optimizer=states)
+
 
 def choose_folder(settings: Settings, name: str) -> tuple[str, bool]:
     """The run's folder, and whether its name is a new one of our choosing."""
@@ -44,6 +50,18 @@ def choose_folder(settings: Settings, name: str) -> tuple[str, bool]:
 
 
 def find(settings: Settings, out_dir: str | None, fallback: Mapping[str, Any]) -> Saved | None:
+    """The checkpoint to go on from: whole on rank 0, and in outline on the others."""
+    whole: list[Saved] = []
+
+    def read() -> Saved | None:
+        whole.extend(filter(None, [_find(settings, out_dir, fallback)]))
+        return whole[0].outline() if whole else None
+
+    outline = dist_util.from_rank0(read)
+    return whole[0] if whole else outline
+
+
+def _find(settings: Settings, out_dir: str | None, fallback: Mapping[str, Any]) -> Saved | None:
     """The folder's own newest checkpoint comes first, so that a repeated command goes on."""
     source, stated = settings["resume_checkpoint"], stated_flags.parsed(settings.given)
     folder, step = _named(source) if source else (None, None)
@@ -87,7 +105,7 @@ def _newest(folder: str, stated: stated_flags.Stated, fallback: Mapping[str, Any
         return found
     for step, roles in reversed(run_folder.roles_by_step(folder).items()):
         path = storage.join(folder, run_folder.file_name("model", step))
-        # One of ours without its state file is a first save that was cut short.
+        # One of ours without its state file cannot be continued.
         if "model" in roles and weights.description(torch_files.read(path), path) is None:
             return _openai(path, folder, step, stated, fallback)
     return None

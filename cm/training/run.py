@@ -1,6 +1,9 @@
 """A training command from start to end: folder, lock, look, plan, loop."""
 
 from contextlib import ExitStack
+from dataclasses import replace
+
+import torch
 
 from cm import dist_util, log, storage
 from cm.data.images import statistics
@@ -49,13 +52,16 @@ def train(
             device = dist_util.dev()
             tune_process(plan.runtime, device)
             formats, monitors = logs.formats(plan.reporting.tensorboard), Monitors(plan, materials)
+            if device.type == "cuda":  # by now it holds any VAE and feature network
+                materials = replace(materials, resident=torch.cuda.memory_allocated(device))
         if fresh:
             folder = dist_util.from_rank0(lambda: new_folder(*storage.split(folder)))
         if not used:
             dist_util.from_rank0(lambda: lock.enter_context(holding(folder)))
         here = start.saved is not None and start.saved.folder == folder
-        dist_util.from_rank0(lambda: own_files.begin(folder, plan, formats, here))
         step = start.saved.step if start.saved else 0
+        with log.copied_to(earlier.append):
+            dist_util.from_rank0(lambda: own_files.begin(folder, plan, formats, step, here))
         with logs.opened(folder, formats, step, earlier) as run_log:
             log.say(f"run folder: {folder}; precision {precision(plan.runtime, device)}")
             if start.saved:
@@ -74,9 +80,9 @@ def prepare(
 ) -> tuple[TrainPlan, Materials, Start]:
     """Look and plan, and tell the user what came of it. `folder` may hold the run already."""
     fallback = presets.FAMILIES.get(command.family, {})
-    saved = dist_util.from_rank0(lambda: resume.find(typed, folder, fallback))
+    saved = resume.find(typed, folder, fallback)
     facts, data, start = look.look(typed, command, open_data, saved)
-    plan = train_plan.plan(typed, command, facts)
+    plan = _in_one_precision(train_plan.plan(typed, command, facts))
     for text in plan.remarks:
         log.say(text)
     for text in plan.notices:
@@ -94,3 +100,11 @@ def prepare(
     elif not plan.spec.vae:
         look.compare_contrast(std, plan.spec)
     return plan, Materials(data, pictures, means, network), start
+
+
+def _in_one_precision(plan: TrainPlan) -> TrainPlan:
+    """Otherwise a sample's loss would depend on the rank that it falls to."""
+    if len(set(dist_util.all_gather(precision(plan.runtime, dist_util.dev())))) == 1:
+        return plan
+    log.notice("only some of the ranks' devices have bf16, so all use fp32.")
+    return replace(plan, runtime=replace(plan.runtime, precision="fp32", use_fp16=None))

@@ -3,6 +3,7 @@
 import os
 import time
 from contextlib import closing
+from typing import NoReturn
 
 import torch
 
@@ -19,7 +20,7 @@ from cm.training import build, checkpointing, memory
 from cm.training.learner import Learner
 from cm.training.logs import RunLog
 from cm.training.materials import Materials, Start
-from cm.training.monitors import Monitors
+from cm.training.monitors import Monitors, ruin_of
 from cm.training.progress import Progress
 
 _SUSPECT = 3  # skipped updates in a row, from which the weights may be the cause
@@ -44,8 +45,7 @@ class Trainer:
         self.seen = record.get("seen", self.step * plan.run.global_batch_size)
         source = plan.run.resume_checkpoint
         self._origin = storage.absolute(source) if source else record.get("origin", "")
-        here = saved is not None and saved.folder == self._folder
-        self._saver = checkpointing.Saver(plan, self._folder, self.step if here else None)
+        self._saver = checkpointing.Saver(plan, self._folder, saved.model.path if saved else "")
         self._progress = Progress(plan, self.step, self.seen)
         self._saved_step, self._saved_time = self.step, time.monotonic()
 
@@ -83,7 +83,10 @@ class Trainer:
         plan, start = self.plan, 0
         model = build.first_model(plan, self._materials, self._start, self.device)
         log.say(f"network: {sum(p.numel() for p in model.parameters()):,} parameters")
-        helpers = build.helpers(self._materials, self._start, self.device)
+        # A user's objective makes its own helpers, which a resume then fills.
+        helpers = (
+            {} if plan.own_objective else build.helpers(self._materials, self._start, self.device)
+        )
         for stage in plan.stages:
             if self.step < start + stage.steps:
                 if self.step == start > 0:
@@ -160,17 +163,24 @@ class Trainer:
 
     def _check_finite(self, learner: Learner, limit: int) -> None:
         if (skipped := int(learner.skipped)) >= limit:
-            self._saver.wait()
-            cause = f"The last {skipped} update(s) up to step {self.step} were not finite"
-            raise dist_util.from_rank0(lambda: [self._saver.diverged(cause)])[0]
+            self._stop(f"The last {skipped} update(s) up to step {self.step} were not finite")
+
+    def _stop(self, cause: str) -> NoReturn:
+        self._saver.wait()
+        raise dist_util.from_rank0(lambda: [self._saver.diverged(cause)])[0]
 
     def _save(self, learner: Learner, start: int, must: bool) -> None:
-        """Weights that keep giving non-finite gradients are not saved, though they are finite."""
-        limit = min(_SUSPECT, self.step - start)
-        if must:
-            self._check_finite(learner, limit)
-        elif int(learner.skipped) >= limit:
-            log.warn(f"not saving step {self.step}, because the last updates were not finite.")
+        """A ruined model is never saved, so that it cannot take the place of a good one."""
+        fault = ""
+        if (skipped := int(learner.skipped)) >= min(_SUSPECT, self.step - start):
+            fault = f"The last {skipped} update(s) up to step {self.step} were not finite"
+        elif symptom := ruin_of(learner):
+            fault = f"At step {self.step} the model's output is {symptom}"
+        if fault and must:
+            self._stop(fault)
+        if fault:
+            log.warn(f"{fault}, so that step is not saved.")
+            self._saved_time = time.monotonic()
             return
         record = {
             "command": self.plan.command,

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from cm.checkpoints import power_ema
+from cm.planning.options import Optimization
 from cm.training.ema import Averages
 from cm.training.optimizer import Optimizer
 
@@ -10,8 +11,9 @@ def stepped(optimizer, param, grads):
     for count, grad in enumerate(grads, 1):
         param.grad = grad.clone()
         if isinstance(optimizer, Optimizer):
-            optimizer.found_inf, optimizer.count = (~grad.isfinite().all()).float(), count
-        optimizer.step()
+            optimizer.step(0.01, count, (~grad.isfinite().all()).float())
+        else:
+            optimizer.step()
     return param.detach()
 
 
@@ -20,14 +22,12 @@ def stepped(optimizer, param, grads):
 )
 def test_adam_variants_are_torchs(kind, stock):
     grads, (a, b) = torch.randn(20, 5), (torch.nn.Parameter(torch.ones(5)) for _ in range(2))
-    ours = stepped(Optimizer([a], 0.01, 0.1, 0.999, kind), a, grads)
+    ours = stepped(Optimizer([a], Optimization(kind, weight_decay=0.1)), a, grads)
     torch.testing.assert_close(ours, stepped(stock([b], 0.01, weight_decay=0.1), b, grads))
 
 
 def muon(param):
-    optimizer = Optimizer([param], 0.01, 0.1, 0.99, "muon")
-    optimizer.matrices = {param}
-    return optimizer
+    return Optimizer([param], Optimization("muon", weight_decay=0.1), {param})
 
 
 @pytest.mark.parametrize("shape", [(16, 48), (48, 16)])
@@ -41,7 +41,7 @@ def test_muon_is_torchs(shape):
     assert (ours - theirs).norm() < 0.03 * theirs.norm()  # torch's iterates in bf16
 
 
-@pytest.mark.parametrize("make", [muon, lambda p: Optimizer([p], 0.01, 0.1, 0.99, "adamw")])
+@pytest.mark.parametrize("make", [muon, lambda p: Optimizer([p], Optimization(weight_decay=0.1))])
 def test_a_non_finite_step_leaves_no_trace(make):
     grads, (a, b) = (
         torch.randn(3, 16, 16),
@@ -54,7 +54,7 @@ def test_a_non_finite_step_leaves_no_trace(make):
 def test_averages_follow_their_closed_forms():
     net = torch.nn.Linear(1, 1, bias=False).requires_grad_(False)
     net.weight.zero_()
-    averages = Averages(net, ["0.5", "power0.1"], host=False, sharded=False)
+    averages = Averages(net, ["0.5", "power0.1"], host=False)
     for count in range(1, 1001):
         net.weight.fill_(count / 1000)
         averages.update(count)

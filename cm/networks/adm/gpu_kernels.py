@@ -1,5 +1,6 @@
 """Decides whether the Triton kernels can run here. Nothing depends on them but speed."""
 
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from typing import Any
 
@@ -12,13 +13,15 @@ from cm.errors import first_line
 _WIDEST_GROUP = 128
 
 
-def norm_for(x: Tensor, groups: int) -> Any:
+def norm_for(x: Tensor, groups: int, modulated: bool, silu: bool) -> Any:
     """The fused norm's autograd function, or None if `x` must take the portable one."""
-    if x.is_meta and torch.cuda.is_initialized() and _working_norm(_current()):
-        return _Footprint
-    if not x.is_cuda or x.dtype == torch.float64 or x.shape[1] > groups * _WIDEST_GROUP:
+    if x.is_cpu or x.dtype == torch.float64 or x.shape[1] > groups * _WIDEST_GROUP:
         return None
-    return _working_norm(x.device)
+    variant = (x.dtype, x.shape[1], groups, modulated, silu)
+    if x.is_meta:
+        works = torch.cuda.is_initialized() and _working_norm(_current(), *variant)
+        return _Footprint if works else None
+    return _working_norm(x.device, *variant) if x.is_cuda else None
 
 
 def _current() -> torch.device:
@@ -39,13 +42,32 @@ class _Footprint(torch.autograd.Function):
 
 
 @cache
-def _working_norm(device: torch.device) -> Any:
+def _working_norm(device: torch.device, *variant: Any) -> Any:
+    """Each variant is compiled by itself, so each is tried before it is relied on."""
     try:
-        from cm.networks.adm.triton_norm import FusedNorm
-
-        ones = torch.ones(16, device=device)
-        FusedNorm.apply(ones.view(1, 16, 1, 1), ones, ones, None, 2, True)
+        # A new thread is free of the caller's modes, such as no_grad or the counting of memory.
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(_tried, device, *variant).result()
     except Exception as error:  # no Triton, no C compiler for its launcher, or too old a GPU
         log.notice(f"group norm runs without its fused GPU kernel: {first_line(error)}")
         return None
+
+
+def _tried(
+    device: torch.device,
+    dtype: torch.dtype,
+    channels: int,
+    groups: int,
+    modulated: bool,
+    silu: bool,
+) -> Any:
+    from cm.networks.adm.triton_norm import FusedNorm
+
+    torch.cuda.set_device(device)
+    x = torch.ones(1, channels, 4, 4, dtype=dtype, device=device, requires_grad=True)
+    x = x.contiguous(memory_format=torch.channels_last)
+    ones = torch.ones(channels, device=device)
+    scale_shift = torch.ones(1, 2 * channels, device=device) if modulated else None
+    out = FusedNorm.apply(x, ones, ones, scale_shift, groups, silu)
+    out.grad_fn.apply(torch.ones_like(out))  # the backward kernel, without autograd's threads
     return FusedNorm

@@ -31,7 +31,7 @@ class GroupNorm(nn.Module):
             y = TracedNorm.apply(x.permute(0, 2, 3, 1), gain, shift, self.groups, silu)
             return y.permute(0, 3, 1, 2)
         x = x.contiguous(memory_format=torch.channels_last)
-        fused = gpu_kernels.norm_for(x, self.groups) or FoldedNorm
+        fused = gpu_kernels.norm_for(x, self.groups, scale_shift is not None, silu) or FoldedNorm
         return fused.apply(x, *arguments)
 
 

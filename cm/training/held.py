@@ -1,0 +1,144 @@
+"""What an objective holds in plain attributes, beyond its modules, parameters and buffers."""
+
+import dataclasses
+import io
+from collections import deque
+from collections.abc import Iterator
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from cm.diffusion.model import Model
+from cm.errors import UserError
+
+_OF_EVERY_MODULE = frozenset(vars(nn.Module()))
+_PLAIN = (type(None), bool, int, float, str, bytes)
+_SEQUENCES = {kind.__name__: kind for kind in (list, tuple, set, deque)}
+Packed = tuple[str, Any]
+"""The kind of a value, and its contents in types that torch loads without running code."""
+
+
+class HeldState:
+    """Only attributes that have changed since the objective was made are saved.
+
+    The others come from its constructor again, so that a user can change them when resuming.
+    """
+
+    def __init__(self, objective: nn.Module) -> None:
+        self._objective = objective
+        self._registered = {id(x) for x in (*objective.modules(), *objective.parameters())}
+        self._at_first = {path: self._pack(value) for path, value in self._attributes()}
+
+    def saved(self) -> Tensor | None:
+        """As bytes; None if nothing has changed."""
+        now = {path: self._pack(value) for path, value in self._attributes()}
+        changed = {path: v for path, v in now.items() if not _same(v, self._at_first.get(path))}
+        if not changed:
+            return None
+        torch.save(changed, file := io.BytesIO())
+        return torch.frombuffer(bytearray(file.getvalue()), dtype=torch.uint8)
+
+    def restore(self, saved: Tensor, device: torch.device) -> None:
+        for path, packed in torch.load(io.BytesIO(saved.numpy().data), weights_only=True).items():
+            owner, _, name = path.rpartition(".")
+            module = self._objective.get_submodule(owner)
+            setattr(module, name, _unpack(packed, getattr(module, name, None), device))
+
+    def _attributes(self) -> Iterator[tuple[str, Any]]:
+        models: tuple[str, ...] = ()
+        for prefix, module in self._objective.named_modules():
+            if isinstance(module, Model):
+                models += (f"{prefix}.",)
+            if not f"{prefix}.".startswith(models):
+                # A state dict leaves out the buffers that are not persistent.
+                loose = {n: module._buffers[n] for n in module._non_persistent_buffers_set}
+                for name, value in (vars(module) | loose).items():
+                    if name not in _OF_EVERY_MODULE:
+                        yield f"{prefix}.{name}", value
+
+    def _pack(self, value: Any) -> Packed:
+        if isinstance(value, np.generic):
+            value = value.item()
+        if type(value) in _PLAIN:
+            return "plain", value
+        if id(value) in self._registered:
+            return "other", None
+        if isinstance(value, Tensor):
+            return "host" if value.is_cpu else "device", _copied(value)
+        if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
+            return "array", torch.from_numpy(value.copy())
+        if isinstance(value, torch.Generator):
+            return "generator", value.get_state()
+        if hasattr(value, "load_state_dict") and not isinstance(value, type):
+            return "state", self._pack(value.state_dict())
+        if isinstance(value, dict):
+            return "dict", [(self._pack(key), self._pack(item)) for key, item in value.items()]
+        if type(value) in _SEQUENCES.values():
+            return type(value).__name__, [self._pack(item) for item in value]
+        if _is_record(value):
+            return "record", self._pack(vars(value))
+        return "other", None
+
+
+def _copied(tensor: Tensor) -> Tensor | None:
+    return None if tensor.is_meta else tensor.detach().to("cpu", copy=True)
+
+
+def _is_record(value: Any) -> bool:
+    is_one = isinstance(value, SimpleNamespace) or dataclasses.is_dataclass(value)
+    return is_one and hasattr(value, "__dict__") and not isinstance(value, type)
+
+
+def _same(a: Any, b: Any) -> bool:
+    if isinstance(a, Tensor) and isinstance(b, Tensor):
+        return a.dtype == b.dtype and torch.equal(a, b)
+    if type(a) is not type(b):
+        return False
+    if isinstance(a, list | tuple):
+        return len(a) == len(b) and all(map(_same, a, b))
+    return bool(a == b)
+
+
+def _unpack(packed: Packed, now: Any, device: torch.device) -> Any:
+    """`now` is what the constructor made in this place. It is filled in, where it can be."""
+    kind, contents = packed
+    if kind == "plain":
+        return contents
+    if kind in ("host", "device"):
+        tensor = contents.to(device) if kind == "device" else contents
+        if isinstance(now, Tensor) and now.requires_grad and now.shape == tensor.shape:
+            now.detach().copy_(tensor)  # an optimiser may refer to it
+            return now
+        return tensor
+    if kind == "array":
+        return contents.numpy()
+    if kind == "dict":
+        found = now if isinstance(now, dict) else {}
+        keys = [_unpack(key, None, device) for key, _ in contents]
+        items = [_unpack(v, found.get(k), device) for k, (_, v) in zip(keys, contents, strict=True)]
+        found.clear()
+        found.update(dict(zip(keys, items, strict=True)))
+        return found
+    if kind in _SEQUENCES:
+        before = dict(enumerate(now)) if isinstance(now, list | tuple | deque) else {}
+        items = [_unpack(item, before.get(i), device) for i, item in enumerate(contents)]
+        return (
+            deque(items, getattr(now, "maxlen", None))
+            if kind == "deque"
+            else _SEQUENCES[kind](items)
+        )
+    if now is None and kind != "other":
+        raise UserError(
+            "The objective made an object with state after its constructor had ended, so that "
+            "state cannot be restored. Make the object in __init__."
+        )
+    if kind == "generator":
+        now.set_state(contents)
+    elif kind == "state":
+        now.load_state_dict(_unpack(contents, now.state_dict(), device))
+    elif kind == "record":
+        _unpack(contents, vars(now), device)
+    return now
