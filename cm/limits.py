@@ -39,7 +39,7 @@ STEPS = 10**12
 NOISE_LEVELS = 100_000
 SAMPLES = 10_000_000
 REPEATS = 1000
-NUMBER = 1e18  # its square fits in fp32
+NUMBER = 1e38  # about the largest in fp32
 TEXT = 4096
 
 

@@ -156,7 +156,7 @@ def test_sizes_past_a_limit_are_refused(trained):
             training("at most 1,048,576", global_batch_size=10**9),
             training("--microbatch auto", global_batch_size=100_000),
             training("at most 100,000", training_mode="ddpm", diffusion_steps=10**10),
-            training("within 1e+18", sigma_max=1e300),
+            training("within 1e+38", sigma_max=1e300),
             training("plain text", out_dir="a\0b"),
             ("image_sample", model | {"num_samples": 10**12}, "at most 10,000,000"),
             ("image_sample", model | {"num_samples": 10**7, "batch_size": 10**7}, "--batch_size"),
