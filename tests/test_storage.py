@@ -149,7 +149,7 @@ def test_a_bucket_that_has_answered_is_given_time_to_come_back(server, bucket, m
 def test_remote_results_are_guarded_and_remote_samples_go_on(bucket, trained, monkeypatch):
     def twice(*arguments, draw=sample.draw):
         if arguments[3].start == 2:
-            raise KeyboardInterrupt
+            raise UserError("stopped")
         return draw(*arguments)
 
     flags = {"model_path": trained(), "num_samples": 3, "batch_size": 1, "out_dir": f"{bucket}/out"}

@@ -12,6 +12,7 @@ import pytest
 from PIL import Image
 
 from cm.commands import sample
+from cm.errors import UserError
 from cm.generation import unfinished
 from tests import support
 from tests.support import cli, samples, words
@@ -21,6 +22,7 @@ STALLS = """
 import sys, time
 from cm.cli.main import run
 from cm.commands import sample
+from cm.errors import UserError
 from cm.generation import unfinished
 unfinished.KEEP_SECONDS, draw = 0, sample.draw
 def stalling(guided, plan, seed, ids, *rest):
@@ -56,7 +58,7 @@ def interrupted(run, monkeypatch):
 
     def drawing(guided, plan, seed, ids, *rest):
         if drawn == list(range(6)):
-            raise KeyboardInterrupt
+            raise UserError("stopped")
         drawn.extend(ids)
         return draw(guided, plan, seed, ids, *rest)
 
