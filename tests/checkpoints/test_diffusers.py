@@ -128,6 +128,25 @@ def test_a_diffusion_model_runs_in_their_pipeline(fields):
     assert np.isfinite(pipe(num_inference_steps=3, output_type="np").images).all()
 
 
+@pytest.mark.parametrize(
+    "file, change, said",
+    [
+        ("unet/config.json", {"layers_per_block": 10**9}, "128 blocks"),
+        ("unet/config.json", {"block_out_channels": [3_200_000]}, "would take"),
+        ("unet/config.json", {"sample_size": "x"}, "pipe cannot be read"),
+        ("scheduler/scheduler_config.json", {"num_train_timesteps": 10**12}, "100,000 timesteps"),
+        ("scheduler/scheduler_config.json", {"beta_end": "x"}, "scheduler"),
+    ],
+)
+def test_an_absurd_config_is_refused(file, change, said):
+    blocks = {"down_block_types": ["DownBlock2D"], "up_block_types": ["UpBlock2D"]}
+    unet = diffusers.UNet2DModel(sample_size=8, block_out_channels=[32], **blocks)
+    diffusers.DDPMPipeline(unet, diffusers.DDPMScheduler()).save_pretrained("pipe")
+    path = Path("pipe", file)
+    path.write_text(json.dumps(json.loads(path.read_text()) | change))
+    cli("image_sample", model_path="pipe").refused(said)
+
+
 def test_what_does_not_fit_is_refused(trained):
     config = Path(pipeline(num_class_embeds=4), "unet/config.json")
     config.write_text(json.dumps(json.loads(config.read_text()) | {"num_class_embeds": None}))

@@ -12,7 +12,7 @@ from cm.checkpoints.formats.openai import TIME_SCALE
 from cm.checkpoints.weights import Weights, on_host
 from cm.diffusion.options import Spec
 from cm.errors import UserError, first_line, parsing, require
-from cm.flags import flags_of
+from cm.flags import Size
 from cm.networks.diffusers import check_config
 
 TEXT_TO_IMAGE = (
@@ -89,7 +89,7 @@ def read(folder: str) -> Weights:
             "with a sample_size, positional time embeddings and at most a table of classes."
         )
     spec = Spec(
-        image_size=flags_of(Spec)["image_size"].parse(size),
+        image_size=Size(size, size) if isinstance(size, int) else size,
         channels=channels,
         num_classes=config["num_class_embeds"] or 0,
         dropout=config["dropout"],
