@@ -46,21 +46,26 @@ def take(main_thread: int, groups: Sequence[dist.ProcessGroup]) -> Pulse:
     stacks = _stacks()
     main, frames = stacks.get(main_thread, []), [f for stack in stacks.values() for f in stack]
     in_cm = any(map(_is_work, main))
-    slow = any(frame.module.startswith(_COMPILERS_AND_TRANSFERS) for frame in frames)
+    # Only these and cm's own lines count as progress; a loop anywhere else may be endless.
+    slow = [frame for stack in stacks.values() if any(map(_is_slow, stack)) for frame in stack]
     # The standard library's lines would not tell the user where the rank is.
     telling = (f for f in main if f.module.partition(".")[0] not in sys.stdlib_module_names)
     return Pulse(
         collectives=sum(map(_count, groups)) if groups else None,
-        trail=hash(tuple(sorted(filter(_is_work, frames)) if in_cm else main)),
+        trail=hash(tuple(sorted([*filter(_is_work, frames), *slow]) if in_cm else main)),
         place=next((f"{f.line} in {f.function}" for f in telling), "an unknown line"),
         may_wait=in_cm or any(map(_is_collective, main[:1])),
         # Between its calls to cm, a program may do anything, unless the user has set a limit.
-        long=bool(_long_works) or slow or not (in_cm or timeouts.STEP_VARIABLE in os.environ),
+        long=bool(_long_works or slow) or not (in_cm or timeouts.STEP_VARIABLE in os.environ),
     )
 
 
 def _is_work(frame: _Frame) -> bool:
     return frame.module.startswith("cm.") and not frame.module.startswith("cm.ranks.")
+
+
+def _is_slow(frame: _Frame) -> bool:
+    return frame.module.startswith(_COMPILERS_AND_TRANSFERS)
 
 
 def _is_collective(frame: _Frame) -> bool:
