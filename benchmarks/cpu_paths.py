@@ -10,6 +10,7 @@ from unittest import mock
 import common
 import torch
 
+from cm.checkpoints import loading
 from cm.diffusion.model import Model
 from cm.networks import attention, runtime
 from cm.networks.adm import blocks, norm
@@ -37,7 +38,7 @@ def passes(precision: str, compiled: bool = False) -> dict[str, Work]:
         model = Model(learner.plan.spec)
     model.configure(Runtime(precision=precision), CPU)
     if compiled:
-        model.compile_network()
+        loading.apply_compile(model, CPU)
     x, sigma = torch.randn(16, *model.spec.shape), torch.ones(16)
     return {
         "training": lambda: model(x, sigma).x0.sum().backward(),

@@ -147,7 +147,8 @@ def total(tensor: Tensor) -> Tensor:
 
 def share_rows(rows: Tensor) -> None:
     """Fill each row of [ranks, N] with that of the rank whose number it has, in place."""
-    dist.all_gather(list(rows), rows[rank()].clone(), group=_group_for(rows))
+    if world_size() > 1:
+        dist.all_gather(list(rows), rows[rank()].clone(), group=_group_for(rows))
 
 
 def _group_for(tensor: Tensor) -> dist.ProcessGroup | None:

@@ -42,8 +42,8 @@ def check(
             raise UserError(f"{path} is an input, and would be overwritten. Choose another {flag}.")
         if path not in own and not purposes.serves(path, purpose_at[path]):
             raise UserError(
-                f"{path} would be overwritten, but it is not an untouched earlier result of this "
-                f"command. Move it, or choose another {flag}."
+                f"{path} would be overwritten, and cm cannot tell that it is an untouched earlier "
+                f"result of this command. Move or remove it, or choose another {flag}."
             )
     storage.remove_partial_writes(purpose_at)
     return taken

@@ -46,36 +46,57 @@ def upload(array: NDArray[np.generic] | Tensor, device: torch.device) -> Tensor:
     return tensor.to(device)
 
 
-class Rng:
-    """One random stream for each sample of a batch. The same purpose gives the same draw."""
+# The compiler may call it once and keep the result. Its decorator would import all of Dynamo.
+derive._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
-    def __init__(self, seed: int, ids: Sequence[int], device: torch.device | str = "cpu") -> None:
-        self._seed = seed
-        self._ids = np.asarray(ids, np.uint64)
-        self._device = torch.device(device)
+
+class Rng:
+    """One random stream for each sample of a batch. The same purpose gives the same draw.
+
+    If `ids` is an int64 tensor, nothing is computed on the host, and the draws are the same.
+    """
+
+    def __init__(
+        self, seed: int, ids: Sequence[int] | Tensor, device: torch.device | str = "cpu"
+    ) -> None:
+        self._seed, self._device = seed, torch.device(device)
+        self._ids = ids.long().to(device) if isinstance(ids, Tensor) else np.asarray(ids, np.uint64)
+
+    def _keys(self, purpose: str) -> Tensor:
+        """The bits of `keys`, as int64."""
+        if not isinstance(self._ids, Tensor):
+            return upload(keys(self._seed, purpose, self._ids).view(np.int64), self._device)
+        bits = _mixed(self._ids * _signed(_GOLDEN) + derive(self._seed, purpose))
+        return bits ^ _shifted(bits, 31)
 
     def uniform(self, purpose: str) -> Tensor:
         """[B], in [0, 1)."""
-        top = keys(self._seed, purpose, self._ids) >> np.uint64(40)
-        return upload((top / 2.0**24).astype(np.float32), self._device)
+        return _shifted(self._keys(purpose), 40).float() * 2.0**-24
 
-    def integers(self, purpose: str, count: int) -> Tensor:
+    def integers(self, purpose: str, count: int | Tensor) -> Tensor:
         """[B], uniform on 0..count-1."""
-        drawn = keys(self._seed, purpose, self._ids) % np.uint64(count)
-        return upload(drawn.astype(np.int64), self._device)
+        bits = self._keys(purpose)  # they are unsigned, so the last bit is added in afterwards
+        return (2 * (_shifted(bits, 1) % count) + (bits & 1)) % count
 
     def normal(self, purpose: str, shape: Sequence[int] = ()) -> Tensor:
         """[B, *shape], standard normal."""
-        start = upload(keys(self._seed, purpose, self._ids).view(np.int64), self._device)
         counter = torch.arange(1, math.prod(shape) + 1, device=self._device)
-        bits = start[:, None] + counter * _signed(_GOLDEN)
-        for shift, factor in _ROUNDS:
-            # torch has no unsigned shift, so the sign's copies are masked off.
-            bits ^= (bits >> shift) & ((1 << 64 - shift) - 1)
-            bits *= _signed(factor)
+        bits = _mixed(torch.add(self._keys(purpose)[:, None], counter, alpha=_signed(_GOLDEN)))
         # The top 24 bits, centred, fill (-1, 1) exactly in float32.
         spread = (bits >> 40).float().add_(0.5).mul_(2.0**-23)
         return spread.erfinv_().mul_(math.sqrt(2)).view(-1, *shape)
+
+
+def _mixed(bits: Tensor) -> Tensor:
+    for shift, factor in _ROUNDS:
+        bits ^= _shifted(bits, shift)
+        bits *= _signed(factor)
+    return bits
+
+
+def _shifted(bits: Tensor, by: int) -> Tensor:
+    """torch has no unsigned shift, so the sign's copies are masked off."""
+    return (bits >> by) & ((1 << 64 - by) - 1)
 
 
 def _signed(value: int) -> int:

@@ -156,10 +156,10 @@ def launch(line, ranks=0, kind="mpiexec", env=None, **options):
     return finish(start(line, ranks, kind, env, **options))
 
 
-def launch_each(commands, ranks):
+def launch_each(commands, ranks, setup=""):
     """Several (script, flags) in one mpiexec job, which spares their start-up."""
     lines = json.dumps([(name, words(**flags)) for name, flags in commands])
-    code = f"from cm.cli.main import run\nfor name, line in {lines}: run(name, line)"
+    code = f"{setup}\nfrom cm.cli.main import run\nfor name, line in {lines}: run(name, line)"
     return launch([sys.executable, "-c", code], ranks).ok()
 
 

@@ -13,8 +13,10 @@ from cm.checkpoints.formats import diffusers_import, dit, openai
 from cm.checkpoints.formats.published import PUBLISHED
 from cm.checkpoints.stated_flags import Stated
 from cm.checkpoints.weights import Weights
+from cm.data import caches
 from cm.diffusion.model import Model, NetworkFactory
 from cm.errors import UserError
+from cm.networks import graphs
 from cm.networks import runtime as network_runtime
 from cm.networks.options import Runtime
 
@@ -46,9 +48,17 @@ def for_inference(found: Weights, runtime: Runtime, network: NetworkFactory | No
     model.codec.prepare(device)
     model.configure(runtime, device)
     model.store_in_compute_type()
-    if runtime.compile:  # a classifier's backward pass would meet memory that a graph has reused
-        model.compile_network(dist_util.reader_threads(), cuda_graphs=not found.spec.pool)
+    if runtime.compile:
+        apply_compile(model, device)
+    if graphs.wanted(runtime, device):
+        model.replay_calls()
     return model
+
+
+def apply_compile(model: Model, device: torch.device) -> None:
+    """Apply --compile, with this rank's share of the cores and a cache that lasts."""
+    network_runtime.prepare_compiler(device, dist_util.reader_threads(), caches.folder("compiled"))
+    model.compile_network()
 
 
 def _read(typed: str, stated: Stated, fallback: Stated, preset: str) -> Weights:

@@ -102,6 +102,7 @@ def newest(folder: str, load: Callable[[Checkpoint], T]) -> T | None:
 def write(checkpoint: Checkpoint, files: Mapping[str, Mapping[str, Any]], version: int) -> None:
     """`files` are by role. The caller must be the folder's only writer."""
     folder, step = checkpoint.folder, checkpoint.step
+    drop_unfinished_save(folder)
     if there := roles_by_step(folder).get(step):
         set_aside(
             folder,

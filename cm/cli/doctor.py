@@ -28,7 +28,9 @@ _HEAD = 64
 def run(settings: Settings) -> None:
     runtime, device, ranks = settings.build(Runtime), dist_util.dev(), dist_util.world_size()
     used = usage.of_runtime(runtime, device.type == "cuda")
-    used.without(["compile", "use_checkpoint", "deterministic"], "on this check").report(settings)
+    used.without(["compile", "graphs", "use_checkpoint", "deterministic"], "on this check").report(
+        settings
+    )
     precision = network_runtime.precision(runtime, device)
     dtype = network_runtime.DTYPES[precision]
     kernel = choose_kernel(runtime.attention, device, dtype, _HEAD)

@@ -1,5 +1,7 @@
 """The image_edit command."""
 
+from collections.abc import Iterator
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -15,6 +17,7 @@ from cm.diffusion.options import Edit, Spec
 from cm.errors import UserError
 from cm.flags import Size
 from cm.generation import conditions, outputs, pictures
+from cm.generation.background import consumed_in_thread
 from cm.generation.options import Output, Pictures
 from cm.generation.outputs import Bytes
 from cm.generation.over_ranks import batch_for, map_over_ranks
@@ -62,14 +65,18 @@ def run(settings: Settings) -> None:
         frames = result.reshape(len(ids), -1, *result.shape[1:])
         return list(zip(outputs.to_bytes(before, rounded=True), frames, strict=True))
 
-    shown, errors = [], []
-    rounds = map_over_ranks(count, batch_size, work, "pictures")
-    for index, (before, frames) in enumerate(pair for chunk in rounds for pair in chunk):
-        for path, frame in zip(paths[index], frames, strict=True):
-            outputs.write_png(path, frame, task)
-        errors.append(np.abs(frames[0].astype(int) - before).mean())
-        if index < _SHOWN:
-            shown.append([before, *frames] if len(frames) == 1 else list(frames))
+    shown: list[list[Bytes]] = []
+    errors: list[float] = []
+
+    def write(rounds: Iterator[list[tuple[Bytes, Bytes]]]) -> None:
+        for index, (before, frames) in enumerate(pair for chunk in rounds for pair in chunk):
+            for path, frame in zip(paths[index], frames, strict=True):
+                outputs.write_png(path, frame, task)
+            errors.append(np.abs(frames[0].astype(int) - before).mean())
+            if index < _SHOWN:
+                shown.append([before, *frames] if len(frames) == 1 else list(frames))
+
+    consumed_in_thread(map_over_ranks(count, batch_size, work, "pictures"), write)
     if shown:
         outputs.write_grid(
             storage.join(folder, "overview.png"),

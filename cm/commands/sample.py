@@ -16,7 +16,7 @@ from cm.generation import conditions, outputs, pictures, unfinished
 from cm.generation.draw import draw, labels_for
 from cm.generation.options import Output, Sampling
 from cm.generation.outputs import Bytes
-from cm.generation.over_ranks import batch_for
+from cm.generation.over_ranks import Arriving, batch_for
 from cm.generation.sample_files import SampleFiles
 from cm.networks.options import Runtime
 from cm.planning import sample_plan
@@ -25,7 +25,7 @@ from cm.planning.usage import Usage
 
 # These do not decide what a sample looks like, so a restart may change them.
 _OF_THE_LAUNCH = (
-    "num_samples", "batch_size", "save_png", "out_dir", "gpus", "compile", "model_path",
+    "num_samples", "batch_size", "save_png", "out_dir", "gpus", "compile", "graphs", "model_path",
     "guide_model_path", "classifier_path", "base_samples", "condition",
 )  # fmt: skip
 
@@ -61,12 +61,12 @@ def run(settings: Settings, commands: tuple[str, ...] = loading.GENERATORS) -> N
         f"sampling {count} from {found.path} with {plan.sampler}: {plan.calls} network call(s) each"
     )
 
-    def work(ids: range) -> Bytes:
+    def work(ids: range) -> Arriving[Bytes]:
         image = (
             pictures.read(given, ids, _condition_size(spec), spec.cond_channels) if given else None
         )
         cond = replace(asked.in_turn(ids), image=image)
-        return outputs.to_bytes(draw(guided, plan, options.seed, ids, cond))
+        return outputs.arriving_bytes(draw(guided, plan, options.seed, ids, cond))
 
     flags = {**sampling.implied, **settings.given}
     record = {

@@ -57,6 +57,10 @@ class Batch(_Fields):
         weight = None if self.weight is None else change(self.weight)
         return self.of(change(self.x), self.cond.map(change), weight)
 
+    def tensors(self) -> list[Tensor]:
+        parts = (*self, *self.cond.keywords.values())
+        return [tensor for tensor in parts if tensor is not None]
+
     def rows(self, start: int, stop: int) -> Self:
         return self.map(lambda tensor: tensor[start:stop])
 

@@ -5,6 +5,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from cm import dist_util, limits, log, rng
@@ -20,6 +21,20 @@ def share(count: int, rank: int, ranks: int) -> range:
     each, odd = divmod(count, ranks)
     start = rank * each + min(rank, odd)
     return range(start, start + each + (rank < odd))
+
+
+def _draws_at(seed: int, positions: range) -> Draws:
+    return np.stack([rng.host_uniform(seed, f"augment {i}", positions) for i in range(DRAWS)], 1)
+
+
+def mirrored_at(seed: int, positions: range) -> NDArray[np.bool_]:
+    """Which samples --random_flip mirrors; `dataset.is_mirrored` for many at once."""
+    return rng.host_uniform(seed, f"augment {DRAWS - 1}", positions) < 0.5
+
+
+def hidden_at(seed: int, positions: range, share: float) -> NDArray[np.bool_]:
+    """Which samples lose their label and vector."""
+    return rng.host_uniform(seed, "label dropout", positions) < share
 
 
 class Loader:
@@ -60,16 +75,14 @@ class Loader:
 
     def _make(self, positions: range) -> Batch:
         indices = self._dataset.indices(self._seed, positions)
-        draws = np.stack(
-            [rng.host_uniform(self._seed, f"augment {i}", positions) for i in range(DRAWS)], 1
-        )
+        draws = _draws_at(self._seed, positions)
 
         def read(rows: range) -> list[Example]:
             return [self._example(indices[row], draws[row]) for row in rows]
 
         chunks = [share(len(indices), thread, self._threads) for thread in range(self._threads)]
         examples = [example for chunk in self._readers.map(read, chunks) for example in chunk]
-        hidden = rng.host_uniform(self._seed, "label dropout", positions) < self._label_dropout
+        hidden = hidden_at(self._seed, positions, self._label_dropout)
         batch = stacked(examples, labelled=bool(self._dataset.traits["num_classes"]))
         cond = batch.cond.hidden(torch.from_numpy(hidden))
         return Batch.of(batch.x, cond, batch.weight).map(self._pinned)

@@ -42,6 +42,13 @@ class Condition:
     def repeat(self, times: int) -> "Condition":
         return self.map(lambda tensor: torch.cat([tensor] * times))
 
+    def and_hidden(self) -> "Condition":
+        """Its rows, and then the same rows hidden."""
+        first = self.y if self.y is not None else self.vector
+        assert first is not None
+        places = torch.arange(2 * len(first), device=first.device)
+        return self.repeat(2).hidden(places >= len(first))
+
     def to(self, device: torch.device) -> "Condition":
         return self.map(lambda tensor: upload(tensor, device))
 
@@ -56,5 +63,6 @@ class Condition:
             hidden = replace(hidden, y=self.y.masked_fill(hide, -1))
         if self.vector is not None:
             kept = self.vector.new_zeros(len(self.vector)) if rows is None else (~rows).float()
+            kept = kept if self.has_vector is None else kept * self.has_vector
             hidden = replace(hidden, vector=self.vector * kept[:, None], has_vector=kept)
         return hidden

@@ -52,12 +52,14 @@ class Guided:
 
     def x0(self, x: Tensor, sigma: Tensor, start: Tensor, cond: Condition) -> Tensor:
         """The guided estimate where each sample has a level of its own, as in distillation."""
-        x0 = self.model.denoise(x, sigma, cond).x0
         if self.guidance.guidance_scale == 1:
-            return x0
+            return self.model.denoise(x, sigma, cond).x0
+        (x0, _, _), reference = self._with_reference(x, sigma, cond)
+        if not self.guidance.guidance_interval:
+            return torch.lerp(reference, x0, self.guidance.guidance_scale)
         low, high = self._interval
         scale = torch.where((start > low) & (start <= high), self.guidance.guidance_scale, 1.0)
-        return torch.lerp(self._reference(x, sigma, cond), x0, per_image(scale))
+        return torch.lerp(reference, x0, per_image(scale))
 
     def bind(self, cond: Condition, clip: bool) -> Denoiser:
         """With `clip`, each estimate is kept within the codec's bounds."""
@@ -65,10 +67,12 @@ class Guided:
 
         def denoise(x: Tensor, sigma: float, start: float) -> Prediction:
             level = x.new_full((len(x),), sigma)
-            x0, var_mix, _ = self.model.denoise(x, level, cond)
             active, grad = low < start <= high, None
             if active and self.guidance.guidance_scale != 1:
-                x0 = torch.lerp(self._reference(x, level, cond), x0, self.guidance.guidance_scale)
+                (x0, var_mix, _), reference = self._with_reference(x, level, cond)
+                x0 = torch.lerp(reference, x0, self.guidance.guidance_scale)
+            else:
+                x0, var_mix, _ = self.model.denoise(x, level, cond)
             if active and self.classifier is not None and cond.y is not None:
                 grad = self.classifier_scale * label_gradient(self.classifier, x, level, cond.y)
             return Prediction(self.model.codec.clamp(x0) if clip else x0, var_mix, grad)
@@ -79,10 +83,19 @@ class Guided:
     def _interval(self) -> tuple[float, ...]:
         return self.guidance.guidance_interval or (0, math.inf)
 
-    def _reference(self, x: Tensor, sigma: Tensor, cond: Condition) -> Tensor:
+    def _with_reference(
+        self, x: Tensor, sigma: Tensor, cond: Condition
+    ) -> tuple[Prediction, Tensor]:
+        """The model's prediction, and the estimate that guidance pushes it away from."""
         if self.guide is not None:
-            return self.guide.denoise(x, sigma, cond).x0
-        return self.model.denoise(x, sigma, cond.hidden()).x0
+            return self.model.denoise(x, sigma, cond), self.guide.denoise(x, sigma, cond).x0
+        if not self.model.few_launches or (cond.y is None and cond.vector is None):
+            return self.model.denoise(x, sigma, cond), self.model.denoise(
+                x, sigma, cond.hidden()
+            ).x0
+        both = self.model.denoise(torch.cat([x, x]), torch.cat([sigma, sigma]), cond.and_hidden())
+        var_mix = None if both.var_mix is None else both.var_mix[: len(x)]
+        return Prediction(both.x0[: len(x)], var_mix), both.x0[len(x) :]
 
 
 def label_gradient(classifier: Model, x: Tensor, sigma: Tensor, y: Tensor) -> Tensor:

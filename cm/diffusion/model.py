@@ -15,6 +15,8 @@ from cm.diffusion.preconditioners import per_image, preconditioner_of
 from cm.diffusion.vae import codec_of
 from cm.errors import UserError
 from cm.networks import runtime as network_runtime
+from cm.networks.graphs import ReplayedCall, fall_back
+from cm.networks.layers import Casting
 from cm.networks.options import Runtime
 from cm.networks.table import driver_of
 
@@ -40,7 +42,9 @@ class Model(nn.Module):
         self.net = self._driver.build(spec, network)
         self._keywords = _keywords_of(self.net)
         self._autocast: torch.dtype | None = None
-        self._plain = False
+        self._replayed: ReplayedCall | None = None
+        self._plain = self._compiled = self.few_launches = False
+        self.compute_type = torch.float32
 
     @property
     def spec(self) -> Spec:
@@ -86,13 +90,17 @@ class Model(nn.Module):
         if self.spec.cond_channels:
             scaled = torch.cat([scaled, self._fitted(image, x)], dim=1)
         y = y if self.spec.num_classes and not self.spec.pool else None
-        inputs = (scaled, self.preconditioner.time(sigma), y)
-        keywords = self._for_network(keywords)
-        if self._plain:  # `forward` bypasses a compiled call
-            return self.net.forward(*inputs, **keywords)
-        cast = self._autocast is not None and torch.amp.is_autocast_available(x.device.type)
+        t, keywords = self.preconditioner.time(sigma), self._for_network(keywords)
+        if self._replayed is None or torch.is_grad_enabled() or self._plain:
+            return self._network(scaled, t, y, **keywords)
+        return self._replayed({"x": scaled, "t": t, **({} if y is None else {"y": y}), **keywords})
+
+    def _network(
+        self, x: Tensor, t: Tensor, y: Tensor | None = None, /, **keywords: Tensor
+    ) -> Tensor:
+        cast = self._autocast and not self._plain and torch.amp.is_autocast_available(x.device.type)
         with torch.autocast(x.device.type, self._autocast) if cast else nullcontext():
-            return self.net(*inputs, **keywords).to(x.dtype)
+            return self.net(x, t, y, **keywords).to(x.dtype)
 
     def takes(self, name: str) -> bool:
         """Whether the network is given this keyword of a `Condition`."""
@@ -124,24 +132,49 @@ class Model(nn.Module):
     def configure(self, runtime: Runtime, device: torch.device) -> None:
         """Apply the flags for precision, attention and recomputation, for running on `device`."""
         dtype = network_runtime.DTYPES[network_runtime.precision(runtime, device)]
+        self.preconditioner.prepare(self.device)
         self._driver.configure(self.net, runtime, dtype, device)
         self._autocast = None if self._driver.built_in or dtype == torch.float32 else dtype
+        self.compute_type, self.few_launches = dtype, network_runtime.is_launch_bound(device)
+
+    @property
+    def built_in(self) -> bool:
+        """Whether its network is one of cm's own."""
+        return self._driver.built_in
+
+    def blocks(self) -> list[nn.Module]:
+        return self._driver.blocks(self.net)
+
+    def half_layers(self) -> list[Casting]:
+        """The layers that cast their weights to the compute type."""
+        return [] if self.compute_type == torch.float32 else self._driver.half_layers(self.net)
 
     def store_in_compute_type(self) -> None:
         """For a frozen model: the same results in less memory."""
-        self._driver.store_in_compute_type(self.net)
+        for layer in self.half_layers():
+            layer.to(self.compute_type)
 
-    def compile_network(self, threads: int = 1, cuda_graphs: bool = False) -> None:
+    def compile_network(self) -> None:
         """Apply --compile. The work is done at the first call."""
-        network_runtime.prepare_compiler(self.device, threads)
-        self._driver.compile(self.net, self.device, cuda_graphs)
+        self._driver.compile(self.net)
+        self._compiled = True
+
+    def replay_calls(self) -> None:
+        """Apply --graphs, to a frozen model."""
+        if self.built_in:
+            self._replayed = ReplayedCall(
+                lambda x, t, y=None, **rest: self._network(x, t, y, **rest)
+            )
+        else:
+            fall_back("the network is not one of cm's own")
 
     @contextmanager
     def plain_kernels(self) -> Iterator[None]:
         """Inside, the model has forward-mode derivatives."""
         self._plain = True
         try:
-            with self._driver.plain_kernels(self.net):
+            eager = torch.compiler.set_stance("force_eager") if self._compiled else nullcontext()
+            with self._driver.plain_kernels(self.net), eager:
                 yield
         finally:
             self._plain = False

@@ -24,6 +24,11 @@ class Preconditioner(ABC):
 
     def __init__(self, spec: Spec) -> None:
         self.spec = spec
+        # The level at which a model in the boundary form returns its input.
+        self.pin = schedules.sigma_range(spec)[0] if spec.boundary else 0.0
+
+    def prepare(self, device: torch.device) -> None:  # noqa: B027
+        """Put on the device whatever a step will need there."""
 
     @abstractmethod
     def input_scale(self, sigma: Tensor) -> Tensor:
@@ -48,11 +53,6 @@ class Preconditioner(ABC):
     def levels(self, steps: int) -> Floats:
         """The falling levels at which a solver's steps begin."""
         return schedules.karras_grid(steps, *schedules.sigma_range(self.spec))
-
-    @property
-    def pin(self) -> float:
-        """The level at which a model in the boundary form returns its input; else 0."""
-        return schedules.sigma_range(self.spec)[0] if self.spec.boundary else 0.0
 
     def pinned(self, x0: Tensor, x: Tensor, sigma: Tensor) -> Tensor:
         return torch.lerp(x0, x, self.pin / per_image(sigma)) if self.spec.boundary else x0
@@ -84,14 +84,17 @@ class Discrete(Preconditioner):
         super().__init__(spec)
         self._tables: dict[torch.device, Tensor] = {}
 
+    def prepare(self, device: torch.device) -> None:
+        if device not in self._tables:
+            levels = torch.from_numpy(schedules.discrete_sigmas(self.spec)).float()
+            self._tables[device] = upload(levels, device)
+
     def input_scale(self, sigma: Tensor) -> Tensor:
         return (sigma**2 + 1.0).rsqrt()
 
     def time(self, sigma: Tensor) -> Tensor:
         """Exact at the table's levels, and linear in ln sigma between them."""
-        if sigma.device not in self._tables:
-            levels = torch.from_numpy(schedules.discrete_sigmas(self.spec)).float()
-            self._tables[sigma.device] = upload(levels, sigma.device)
+        self.prepare(sigma.device)
         table = self._tables[sigma.device]
         index = torch.searchsorted(table, sigma.detach().contiguous(), right=True)
         index = (index - 1).clamp(0, len(table) - 2)

@@ -17,6 +17,7 @@ from torch import Tensor
 from cm import dist_util, purposes, storage
 from cm.checkpoints import run_folder
 from cm.errors import UserError
+from cm.generation.over_ranks import Arriving
 
 Bytes = NDArray[np.uint8]
 
@@ -65,13 +66,27 @@ def new_folder(parent: str, name: str) -> str:
 
 def to_bytes(x: Tensor, rounded: bool = False) -> Bytes:
     """[B, C, H, W] to uint8 [B, H, W, C]. OpenAI truncates; rounding undoes reading exactly."""
+    return arriving_bytes(x, rounded).wait()
+
+
+def arriving_bytes(x: Tensor, rounded: bool = False) -> Arriving[Bytes]:
+    """The same, without making the host wait for the device yet."""
     scaled = (x + 1) * 127.5
-    if not x.is_meta and bool(scaled.isnan().any()):
-        raise NotFinite(
-            "The model's output is not finite. Try --precision fp32, or an earlier checkpoint."
-        )
-    scaled = (scaled.round() if rounded else scaled).clamp(0, 255)
-    return scaled.to(torch.uint8).permute(0, 2, 3, 1).contiguous().cpu().numpy()
+    has_nan = scaled.isnan().any().to("cpu", non_blocking=True)
+    scaled = (scaled.round() if rounded else scaled).clamp(0, 255).to(torch.uint8)
+    pixels = scaled.permute(0, 2, 3, 1).contiguous().to("cpu", non_blocking=True)
+    copied = torch.cuda.current_stream(x.device).record_event() if x.is_cuda else None
+
+    def wait() -> Bytes:
+        if copied is not None:
+            copied.synchronize()
+        if has_nan:
+            raise NotFinite(
+                "The model's output is not finite. Try --precision fp32, or an earlier checkpoint."
+            )
+        return pixels.numpy().copy()  # pinned memory is too scarce to be kept
+
+    return Arriving(wait)
 
 
 def write_png(path: str, pixels: NDArray[Any] | Image.Image, purpose: str) -> None:

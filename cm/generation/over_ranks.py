@@ -1,15 +1,18 @@
 """Splits numbered work over the ranks, and hands the results to rank 0 in order."""
 
+import itertools
 import math
 import time
-from collections.abc import Callable, Iterator
-from typing import TypeVar
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
 
 import torch
 
 from cm import dist_util, limits, log
 from cm.data.loader import share
 from cm.diffusion.options import Spec
+from cm.networks import runtime
 from cm.networks.table import driver_of
 
 T = TypeVar("T")
@@ -45,8 +48,19 @@ def device_memory(device: torch.device) -> int:
     return limits.host_memory()
 
 
+@dataclass(frozen=True)
+class Arriving(Generic[T]):
+    """A result that the device may still be working on. `wait` returns it."""
+
+    wait: Callable[[], T]
+
+
 def map_over_ranks(
-    count: int, batch_size: int, work: Callable[[range], T], unit: str = "", first: int = 0
+    count: int,
+    batch_size: int,
+    work: Callable[[range], Arriving[T]] | Callable[[range], T],
+    unit: str = "",
+    first: int = 0,
 ) -> Iterator[T]:
     """All ranks must exhaust it; only rank 0 receives. With a `unit`, progress is shown.
 
@@ -54,12 +68,20 @@ def map_over_ranks(
     """
     ranks, began = dist_util.world_size(), time.monotonic()
     reported = began
-    for start in range(first, count, batch_size * ranks):
+
+    def started(start: int) -> tuple[range, list[Any]]:
         ids = range(start, min(count, start + batch_size * ranks))
         part = share(len(ids), dist_util.rank(), ranks)
         with torch.no_grad():
-            mine = [work(ids[part.start : part.stop])] if part else []
-        for results in dist_util.gather(mine):
+            return ids, [work(ids[part.start : part.stop])] if part else []
+
+    rounds: Iterable[tuple[range, list[Any]]] = map(
+        started, range(first, count, batch_size * ranks)
+    )
+    if runtime.is_launch_bound(dist_util.dev()):  # a round is launched before the last is awaited
+        rounds = (this for this, _ in itertools.pairwise(itertools.chain(rounds, [(range(0), [])])))
+    for ids, mine in rounds:
+        for results in dist_util.gather([x.wait() if isinstance(x, Arriving) else x for x in mine]):
             yield from results
         now = time.monotonic()
         if unit and (now - reported > _REPORT_SECONDS or ids.stop == count):

@@ -15,9 +15,10 @@ from cm import __version__, dist_util, guard, limits, log, purposes, records, st
 from cm.data import decode
 from cm.data.sources import Source, Stack
 from cm.generation import outputs, unfinished
+from cm.generation.background import consumed_in_thread
 from cm.generation.draw import Labels
 from cm.generation.outputs import Bytes, Place
-from cm.generation.over_ranks import map_over_ranks
+from cm.generation.over_ranks import Arriving, map_over_ranks
 from cm.purposes import Purpose
 
 RECORD, _GRID_FILE, _PICTURES = "samples.json", "samples.png", "images"
@@ -86,7 +87,7 @@ class SampleFiles:
     def make(
         self,
         place: Place,
-        work: Callable[[range], Bytes],
+        work: Callable[[range], Arriving[Bytes]],
         batch_size: int,
         labels: Labels | None,
         record: Mapping[str, Any],
@@ -104,11 +105,12 @@ class SampleFiles:
 
             if first := dist_util.from_rank0(begin):
                 log.say(f"going on from sample {first} of the unfinished run in {folder}")
-            chunks = map_over_ranks(count, batch_size, work, "images", first)
+            chunks: Iterator[Bytes] = map_over_ranks(count, batch_size, work, "images", first)
             if not kept:
                 list(chunks)
                 return
-            kept[0].take(chunks, batch_size * dist_util.world_size())
+            together = batch_size * dist_util.world_size()
+            consumed_in_thread(chunks, lambda arrived: kept[0].take(arrived, together))
             self._write(folder, kept[0], labels, record)
         log.say(f"wrote {storage.join(folder, self.archive)}")
         log.say(f"picture: {storage.join(folder, _GRID_FILE)}")

@@ -1,12 +1,13 @@
 """What the trainer knows of a method."""
 
 import copy
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from cm.data.dataset import Batch
@@ -14,6 +15,7 @@ from cm.diffusion.model import Model
 from cm.diffusion.options import Spec
 from cm.diffusion.preconditioners import per_image
 from cm.flags import Options
+from cm.networks.layers import Dropout
 from cm.rng import Rng
 
 
@@ -46,6 +48,29 @@ class Objective(nn.Module):
     def frozen_for_good(self) -> list[Model]:
         """Its models that never change, and so lose nothing if they are kept in half precision."""
         return []
+
+
+Numbers = Mapping[str, float | NDArray[Any]]
+
+
+class Scheduled(Objective):
+    """An objective whose numbers change with the step, and reach it as tensors.
+
+    Its `forward` then does the same in every step, and can be compiled or replayed.
+    """
+
+    fed: Mapping[str, Tensor] | None = None
+    """The learner keeps the current step's numbers here."""
+
+    def schedule(self, step: int) -> Numbers:
+        """Each has the same shape in every step."""
+        return {}
+
+    def numbers(self, step: int) -> Mapping[str, Tensor]:
+        if self.fed is not None:
+            return self.fed
+        found = self.schedule(step).items()
+        return {n: torch.tensor(v, dtype=torch.float32, device=self.model.device) for n, v in found}
 
 
 Helpers = Mapping[str, Model]
@@ -124,9 +149,24 @@ def frozen(model: Model) -> Model:
     return copy.deepcopy(model).requires_grad_(False)
 
 
-def same_dropout(device: torch.device) -> AbstractContextManager[None]:
-    """Rewind the device's generator afterwards, so that the next pass drops the same units."""
-    return torch.random.fork_rng([device] if device.type == "cuda" else [])
+@contextmanager
+def same_dropout(first: Model, then: Model) -> Iterator[None]:
+    """The next pass of `then` drops the same units as the pass of `first` inside."""
+    if not first.built_in:  # rewinding the generator does it, though no graph could record that
+        with torch.random.fork_rng([first.device] if first.device.type == "cuda" else []):
+            yield
+        return
+    pairs = list(zip(_dropouts(first), _dropouts(then), strict=True))
+    for lender, _ in pairs:
+        lender.mask, lender.remembers = None, True
+    yield
+    for lender, borrower in pairs:
+        lender.remembers, borrower.mask = False, lender.mask
+
+
+def _dropouts(model: Model) -> list[Dropout]:
+    layers = model.net.modules() if model.spec.dropout else ()
+    return [layer for layer in layers if isinstance(layer, Dropout)]
 
 
 def log_normal(rng: Rng, mean: float, std: float) -> Tensor:

@@ -1,6 +1,7 @@
 """Consistency distillation, and its twin without a teacher (Song et al. 2023)."""
 
 import math
+from collections.abc import Mapping
 
 from torch import Tensor
 
@@ -10,8 +11,8 @@ from cm.diffusion.options import Spec
 from cm.diffusion.schedules import karras, sigma_range
 from cm.errors import UserError
 from cm.flags import Options
-from cm.methods.base import Helpers, Objective, Recipe, Stage, becomes, frozen
-from cm.methods.consistency import Consistency
+from cm.methods.base import Helpers, Numbers, Objective, Recipe, Stage, becomes, frozen
+from cm.methods.consistency import Consistency, Pairs
 from cm.methods.options import Grid
 from cm.methods.table import Target
 from cm.methods.teacher import FromDiffusion
@@ -33,24 +34,19 @@ def _objective(
 ) -> Objective:
     low, high = sigma_range(becomes(model, "consistency", boundary=True).spec)
 
-    def curriculum(step: int) -> tuple[float, int]:
-        return target_rate_and_scales(options[Grid], options[Target], step, steps)
+    def schedule(step: int) -> Numbers:
+        rate, scales = target_rate_and_scales(options[Grid], options[Target], step, steps)
+        return {"gaps": scales - 1, "target_share": 1 - rate}
 
-    def pairs(rng: Rng, step: int) -> tuple[Tensor, Tensor]:
+    def draw(rng: Rng, numbers: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
         """Neighbours on the Karras grid, all equally likely."""
-        gaps = curriculum(step)[1] - 1
-        index = rng.integers("index", gaps)
+        gaps = numbers["gaps"]
+        index = rng.integers("index", gaps.long())
         return karras(index / gaps, low, high), karras((index + 1) / gaps, low, high)
 
-    return Consistency(
-        model,
-        options,
-        pairs,
-        teacher,
-        target=helpers["target"] if "target" in helpers else frozen(model),
-        target_rate=lambda step: curriculum(step)[0],
-        second_order=True,
-    )
+    target = helpers["target"] if "target" in helpers else frozen(model)
+    pairs = Pairs(schedule, draw)
+    return Consistency(model, options, pairs, teacher, target=target, second_order=True)
 
 
 def _check(grid: Grid, target: Target) -> None:

@@ -28,16 +28,15 @@ class MidTraining(Taught):
 
     def __init__(self, model: Model, teacher: Guided, loss: Loss, states: int) -> None:
         super().__init__(model, teacher)
-        self.distance, self.states = Distance(loss), states
+        self.distance, self.highest = Distance(loss), sigma_range(model.spec)[1]
+        self.levels = [*karras_grid(states + 1, *sigma_range(model.spec))[:-1].tolist(), 0.0]
 
     def forward(self, batch: Batch, rng: Rng, step: int) -> dict[str, Tensor]:
         assert self.guided is not None
-        count = self.states
-        low, high = sigma_range(self.model.spec)
-        levels = [*karras_grid(count + 1, low, high)[:-1].tolist(), 0.0]
+        levels, count = self.levels, len(self.levels) - 1
         denoiser, solver = self.guided.bind(batch.cond, clip=True), samplers.dpmpp()
         noise = rng.normal("noise", batch.x.shape[1:])
-        states = [batch.x + high * noise]
+        states = [batch.x + self.highest * noise]
         with torch.no_grad():
             for sigma, lower in pairwise(levels):
                 states.append(

@@ -1,6 +1,7 @@
 """The consistency loss of CD and CT (Song et al. 2023), iCT and ECT."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -10,14 +11,22 @@ from cm.diffusion.guidance import Guided
 from cm.diffusion.model import Model
 from cm.diffusion.preconditioners import per_image
 from cm.flags import Options
-from cm.methods.base import level_weight, same_dropout
+from cm.methods.base import Numbers, level_weight, same_dropout
 from cm.methods.distances import Distance
 from cm.methods.options import Loss, Weighting
 from cm.methods.teacher import Taught
 from cm.rng import Rng
 
-Pairs = Callable[[Rng, int], tuple[Tensor, Tensor]]
-"""From the step to [B] levels and their lower neighbours."""
+
+@dataclass(frozen=True)
+class Pairs:
+    """A curriculum. `draw` turns the numbers of `schedule` into [B] levels and their neighbours.
+
+    With a target, the schedule also has "target_share", the student's share in its update.
+    """
+
+    schedule: Callable[[int], Numbers]
+    draw: Callable[[Rng, Mapping[str, Tensor]], tuple[Tensor, Tensor]]
 
 
 class Consistency(Taught):
@@ -35,26 +44,27 @@ class Consistency(Taught):
         teacher: Guided | None = None,
         *,
         target: Model | None = None,
-        target_rate: Callable[[int], float] = lambda step: 0.0,
         second_order: bool = False,
     ) -> None:
         super().__init__(model, teacher)
         self.weight_schedule = options[Weighting].weight_schedule
         self.distance = Distance(options[Loss])
-        self.pairs, self.target, self.target_rate = pairs, target, target_rate
-        self.second_order = second_order
+        self.pairs, self.target, self.second_order = pairs, target, second_order
+
+    def schedule(self, step: int) -> Numbers:
+        return self.pairs.schedule(step)
 
     def forward(self, batch: Batch, rng: Rng, step: int) -> dict[str, Tensor]:
-        (sigma, lower), cond = self.pairs(rng, step), batch.cond
+        (sigma, lower), cond = self.pairs.draw(rng, self.numbers(step)), batch.cond
+        target = self.model if self.target is None else self.target
         noise = rng.normal("noise", batch.x.shape[1:])
         x = batch.x + per_image(sigma) * noise
-        with torch.no_grad(), same_dropout(x.device):
+        with torch.no_grad(), same_dropout(target, self.model):
             if self.teacher is None:
                 neighbour = batch.x + per_image(lower) * noise
             else:
                 neighbour = (self.heun if self.second_order else self.euler)(x, sigma, lower, cond)
             # f(x, 0) = x, but ln 0 would poison the pass, so those rows get a dummy level.
-            target = self.model if self.target is None else self.target
             aim = target.denoise(neighbour, torch.where(lower > 0, lower, sigma), cond).x0
             aim = torch.where(per_image(lower > 0), aim, neighbour)
         distance = self.distance(self.model.denoise(x, sigma, cond).x0, aim)
@@ -63,9 +73,21 @@ class Consistency(Taught):
 
     @torch.no_grad()
     def after_step(self, step: int, observed: Mapping[str, Tensor]) -> None:
-        if self.target is not None:
-            mine, live = list(self.target.parameters()), list(self.model.parameters())
-            torch._foreach_lerp_(list[Tensor](mine), list[Tensor](live), 1 - self.target_rate(step))
+        if self.target is None:
+            return
+        mine, live = (list(map(_own_part, m.parameters())) for m in (self.target, self.model))
+        share = self.numbers(step)["target_share"]
+        if self.model.few_launches:  # with a tensor for its weight, lerp launches one for each
+            moves = torch._foreach_sub(live, mine)
+            torch._foreach_mul_(moves, share)
+            torch._foreach_add_(mine, moves)
+        else:
+            torch._foreach_lerp_(mine, live, [share] * len(mine))
+
+
+def _own_part(param: Tensor) -> Tensor:
+    """Under --shard_model, this rank's shard."""
+    return param.to_local() if hasattr(param, "to_local") else param
 
 
 def quantile(sigma: Tensor) -> Tensor:

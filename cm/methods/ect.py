@@ -28,12 +28,12 @@ def ratio(ect: Ect, step: int, total: int) -> float:
 def pairs(ect: Ect, levels: TuningLevels, total: int) -> Pairs:
     """Equation 15."""
 
-    def draw(rng: Rng, step: int) -> tuple[Tensor, Tensor]:
+    def draw(rng: Rng, numbers: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
         t = log_normal(rng, levels.tune_log_mean, levels.tune_log_std)
-        gap = (1 + 8 * torch.sigmoid(-t)) / ratio(ect, step, total)
+        gap = (1 + 8 * torch.sigmoid(-t)) / numbers["ratio"]
         return t, t * (1 - gap).clamp(min=0)
 
-    return draw
+    return Pairs(lambda step: {"ratio": ratio(ect, step, total)}, draw)
 
 
 class EasyTuning(FromDiffusion):

@@ -1,8 +1,10 @@
 """Improved consistency training (Song and Dhariwal 2024)."""
 
 import math
-from functools import partial
+from collections.abc import Mapping
+from functools import lru_cache, partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -10,7 +12,7 @@ from cm.diffusion.model import Model
 from cm.diffusion.options import Spec
 from cm.diffusion.schedules import karras, sigma_range
 from cm.errors import UserError
-from cm.methods.base import Helpers, Objective, Recipe, Stage, becomes
+from cm.methods.base import Helpers, Numbers, Objective, Recipe, Stage, becomes
 from cm.methods.consistency import Consistency, Pairs
 from cm.methods.options import Grid, TuningLevels
 from cm.rng import Rng
@@ -26,15 +28,21 @@ def scales(grid: Grid, step: int, total: int) -> int:
 def pairs(grid: Grid, levels: TuningLevels, total: int, low: float, high: float) -> Pairs:
     """Neighbours on the Karras grid, as likely as a lognormal is to fall between them."""
 
-    def draw(rng: Rng, step: int) -> tuple[Tensor, Tensor]:
-        u = rng.uniform("index")
-        count = scales(grid, step, total)
-        rising = karras(torch.linspace(1, 0, count, device=u.device), low, high)
+    @lru_cache(maxsize=1)
+    def tables(count: int) -> Numbers:
+        """They are padded to the last grid's length, so that their shape never changes."""
+        rising = karras(torch.linspace(1, 0, count), low, high)
         cdf = torch.special.ndtr((rising.log() - levels.tune_log_mean) / levels.tune_log_std)
-        index = torch.searchsorted(cdf, cdf[0] + u * (cdf[-1] - cdf[0])).clamp(1, count - 1)
+        spare = (0, grid.end_scales + 1 - count)
+        return {n: np.pad(t.numpy(), spare, "edge") for n, t in (("sigma", rising), ("cdf", cdf))}
+
+    def draw(rng: Rng, numbers: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
+        rising, cdf = numbers["sigma"], numbers["cdf"]
+        place = cdf[0] + rng.uniform("index") * (cdf[-1] - cdf[0])
+        index = torch.searchsorted(cdf, place.minimum(cdf[-1])).clamp(min=1)
         return rising[index], rising[index - 1]
 
-    return draw
+    return Pairs(lambda step: tables(scales(grid, step, total)), draw)
 
 
 class ImprovedTraining(Recipe):

@@ -32,13 +32,13 @@ class Progressive(Taught):
     def __init__(self, model: Model, options: Options, teacher: Guided) -> None:
         super().__init__(model, teacher)
         self.weight_schedule = options[Weighting].weight_schedule
-        self.distance = Distance(options[Loss])
+        self.distance, self.range = Distance(options[Loss]), sigma_range(model.spec)
 
     def forward(self, batch: Batch, rng: Rng, step: int) -> dict[str, Tensor]:
         spec, cond = self.model.spec, batch.cond
         index = rng.integers("index", spec.scales)
         sigma, middle, lower = (
-            karras((index + offset) / spec.scales, *sigma_range(spec)) for offset in (0, 0.5, 1)
+            karras((index + offset) / spec.scales, *self.range) for offset in (0, 0.5, 1)
         )
         x = noised(batch.x, sigma, rng)
         with torch.no_grad():

@@ -12,7 +12,7 @@ from cm.diffusion.condition import Condition
 from cm.diffusion.guidance import Guided
 from cm.diffusion.model import Model
 from cm.diffusion.preconditioners import Edm, per_image
-from cm.methods.base import Helpers, Objective, Stage, becomes, log_normal, same_dropout
+from cm.methods.base import Helpers, Numbers, Objective, Stage, becomes, log_normal, same_dropout
 from cm.methods.consistency import quantile
 from cm.methods.distances import PIXELS, squared_error
 from cm.methods.options import TuningLevels
@@ -34,6 +34,9 @@ class Continuous(Taught):
         self.levels, self.warmup_steps = levels, warmup_steps
         self.log_weight = zeroed(nn.Linear(_FEATURES, 1))
 
+    def schedule(self, step: int) -> Numbers:
+        return {"warm": min(1, (step + 1) / max(self.warmup_steps, 1))}
+
     def velocity(self, x_t: Tensor, t: Tensor, cond: Condition) -> Tensor:
         """The paper's F, from f = cos t·x_t - sin t·sigma_data·F."""
         s, cos, sin = self.model.spec.sigma_data, per_image(t.cos()), per_image(t.sin())
@@ -43,10 +46,12 @@ class Continuous(Taught):
         return (cos * x_t - self.model.denoise(x, sigma, cond).x0) / (sin * s)
 
     @torch.no_grad()
-    def tangent(self, x_t: Tensor, t: Tensor, v: Tensor, cond: Condition, warm: float) -> Tensor:
+    def tangent(
+        self, x_t: Tensor, t: Tensor, v: Tensor, cond: Condition, warm: Tensor | float
+    ) -> Tensor:
         """cos t·df/dt along v, once `warm` is 1."""
         s, both = self.model.spec.sigma_data, t.cos() * t.sin()
-        with self.model.plain_kernels(), same_dropout(x_t.device):
+        with self.model.plain_kernels(), same_dropout(self.model, self.model):
             value, derivative, *_ = torch.func.jvp(
                 lambda x, time: self.velocity(x, time, cond), (x_t, t), (per_image(both) * v, both)
             )
@@ -64,7 +69,7 @@ class Continuous(Taught):
             with torch.no_grad():
                 slope = self.slope(x, sigma, sigma, batch.cond)
         v = cos * s * slope - sin * (x - per_image(sigma) * slope)
-        g = self.tangent(cos * x, t, v, batch.cond, min(1, (step + 1) / max(self.warmup_steps, 1)))
+        g = self.tangent(cos * x, t, v, batch.cond, self.numbers(step)["warm"])
         g = g / (torch.linalg.vector_norm(g, dim=PIXELS, keepdim=True) + 0.1)
         out = self.velocity(cos * x, t, batch.cond)
         error = squared_error(out, out.detach() + g)

@@ -13,12 +13,12 @@ from cm.diffusion.options import Guidance, Spec
 from cm.diffusion.preconditioners import per_image
 from cm.errors import UserError
 from cm.flags import flags_of
-from cm.methods.base import Helpers, Objective, Recipe, Stage, frozen
+from cm.methods.base import Helpers, Recipe, Scheduled, Stage, frozen
 from cm.methods.edm import Denoising
 from cm.methods.options import DiffusionLevels, Distilling, Pretraining, Teacher
 
 
-class Taught(Objective):
+class Taught(Scheduled):
     """An objective that may have a teacher. It holds the teacher's models, so they are saved."""
 
     def __init__(self, model: Model, teacher: Guided | None) -> None:

@@ -12,7 +12,7 @@ from torch.nn import functional as F
 from cm.errors import UserError
 from cm.networks.attention import Attention
 from cm.networks.driver import BuiltInDriver, BuiltInNetwork, Values, Workload
-from cm.networks.layers import VectorEmbedding, dropout, time_features, zeroed
+from cm.networks.layers import Casting, Dropout, VectorEmbedding, time_features, zeroed
 from cm.networks.options import Architecture, check_size
 
 if TYPE_CHECKING:
@@ -21,15 +21,13 @@ if TYPE_CHECKING:
 TIME_FEATURES = 256
 
 
-class Linear(nn.Linear):
-    """It computes in the type of its input."""
-
+class Linear(Casting, nn.Linear):
     def reset_parameters(self) -> None:
         nn.init.xavier_uniform_(self.weight)
         nn.init.zeros_(self.bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.linear(x, self.weight.to(x.dtype), self.bias.to(x.dtype))
+        return F.linear(x, *self.weights_as(x.dtype))
 
 
 def modulation(width: int, parts: int) -> nn.Module:
@@ -55,7 +53,7 @@ class Block(nn.Module):
 
     def __init__(self, arch: Architecture) -> None:
         super().__init__()
-        width, self.dropout = arch.width, arch.dropout
+        width, self.dropout = arch.width, Dropout(arch.dropout)
         self.attention = Attention(width, arch.num_heads)
         self.attn = nn.ModuleDict({"qkv": Linear(width, 3 * width), "proj": Linear(width, width)})
         self.mlp = nn.ModuleDict({"fc1": Linear(width, 4 * width), "fc2": Linear(4 * width, width)})
@@ -69,9 +67,7 @@ class Block(nn.Module):
         tokens = tokens + gate * self.attn["proj"](h)
         shift, scale, gate = for_mlp.chunk(3, dim=2)
         h = F.gelu(self.mlp["fc1"](modulated(tokens, shift, scale).to(dtype)), approximate="tanh")
-        if self.dropout and self.training:
-            h = dropout(h, self.dropout)
-        return tokens + gate * self.mlp["fc2"](h)
+        return tokens + gate * self.mlp["fc2"](self.dropout(h))
 
 
 class DiT(BuiltInNetwork):
@@ -171,8 +167,5 @@ class DitDriver(BuiltInDriver):
     def refitted(self, old: Spec, new: Spec) -> Spec:
         return self.completed(new)
 
-    def store_in_compute_type(self, net: nn.Module) -> None:
-        assert isinstance(net, DiT)
-        for layer in net.modules():
-            if isinstance(layer, Linear):
-                layer.to(net.dtype)
+    def half_layers(self, net: nn.Module) -> list[Casting]:
+        return [layer for layer in net.modules() if isinstance(layer, Linear)]

@@ -12,7 +12,9 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
+from cm.networks import runtime as network_runtime
 from cm.networks.attention import Attention, choose_kernel
+from cm.networks.layers import Casting
 from cm.networks.options import Runtime
 
 if TYPE_CHECKING:
@@ -85,11 +87,19 @@ class Driver:
     ) -> None:
         """Set the precision, the attention kernel and recomputation."""
 
-    def store_in_compute_type(self, net: nn.Module) -> None:
-        """Keep frozen weights in the type that they are used in: same results, less memory."""
+    def half_layers(self, net: nn.Module) -> list[Casting]:
+        """Those that compute in half precision, if the network does."""
+        return []
 
-    def compile(self, net: nn.Module, device: torch.device, cuda_graphs: bool) -> None:
-        net.compile(mode="reduce-overhead" if cuda_graphs and device.type == "cuda" else None)
+    def blocks(self, net: nn.Module) -> list[nn.Module]:
+        """The repeated parts, which are compiled and sharded one by one. None holds another."""
+        found: list[nn.Module] = []
+        for child in net.children():
+            found += child.children() if isinstance(child, nn.ModuleList) else self.blocks(child)
+        return [part for part in found if not isinstance(part, nn.ModuleList | nn.ModuleDict)]
+
+    def compile(self, net: nn.Module) -> None:
+        net.compile()
 
     @contextmanager
     def plain_kernels(self, net: nn.Module) -> Iterator[None]:
@@ -107,6 +117,7 @@ class BuiltInNetwork(nn.Module):
 
     dtype = torch.float32
     recompute = False
+    few_launches = False  # whether to prefer a few large operations to many small ones
     plain = False
 
     def activation_dtype(self, x: torch.Tensor) -> torch.dtype:
@@ -134,13 +145,21 @@ class BuiltInDriver(Driver):
     ) -> None:
         assert isinstance(net, BuiltInNetwork)
         net.dtype, net.recompute = dtype, runtime.use_checkpoint
+        for layer in _switchable(net):  # or the first switch would make torch compile again
+            layer.plain = False
+        net.few_launches = network_runtime.is_launch_bound(device)
         for layer in net.modules():
             if isinstance(layer, Attention):
                 layer.kernel = choose_kernel(runtime.attention, device, dtype, layer.head_size)
 
+    def compile(self, net: nn.Module) -> None:
+        """Blocks of one shape share their code, so this starts sooner than one whole graph."""
+        for block in self.blocks(net):
+            block.compile(dynamic=False)
+
     @contextmanager
     def plain_kernels(self, net: nn.Module) -> Iterator[None]:
-        layers: list[Any] = [layer for layer in net.modules() if hasattr(layer, "plain")]
+        layers = _switchable(net)
         for layer in layers:
             layer.plain = True
         try:
@@ -148,3 +167,7 @@ class BuiltInDriver(Driver):
         finally:
             for layer in layers:
                 layer.plain = False
+
+
+def _switchable(net: nn.Module) -> list[Any]:
+    return [layer for layer in net.modules() if hasattr(layer, "plain")]

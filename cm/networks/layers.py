@@ -1,6 +1,7 @@
 """Small parts that several networks use."""
 
 import math
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -22,10 +23,46 @@ def zeroed(layer: nn.Module) -> nn.Module:
     return layer
 
 
-def dropout(x: Tensor, probability: float) -> Tensor:
-    """Unlike F.dropout's on a GPU, this mask is the same for every type of x."""
-    keep = torch.empty_like(x, dtype=torch.bool).bernoulli_(1 - probability)
-    return (x * keep).mul_(1 / (1 - probability))
+class Casting(nn.Module):
+    """A layer with a weight and a bias that computes in the type of its input.
+
+    During a training step, `half_weights` may hold copies in that type, which spares the casts.
+    """
+
+    weight: Any
+    bias: Any
+    half_weights: tuple[Tensor, Tensor] | None = None
+
+    def weights_as(self, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        if self.half_weights is not None and self.half_weights[0].dtype == dtype:
+            return self.half_weights
+        return self.weight.to(dtype), self.bias.to(dtype)
+
+
+class Dropout(nn.Module):
+    """Unlike F.dropout's on a GPU, its mask is the same for every type of input.
+
+    It uses `mask` if that is set. While `remembers` is true, it sets `mask` to the one it draws.
+    """
+
+    def __init__(self, probability: float) -> None:
+        super().__init__()
+        self.probability, self.remembers = probability, False
+        self.mask: Tensor | None = None
+
+    def train(self, mode: bool = True) -> Self:
+        self.mask = None
+        return super().train(mode)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not (self.training and self.probability):
+            return x
+        keep = self.mask
+        if keep is None:
+            keep = torch.empty_like(x, dtype=torch.bool).bernoulli_(1 - self.probability)
+        if self.remembers:
+            self.mask = keep
+        return (x * keep).mul_(1 / (1 - self.probability))
 
 
 class VectorEmbedding(nn.Module):

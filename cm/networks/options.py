@@ -180,7 +180,13 @@ class Runtime:
         "auto: the flash kernel where device, precision and head size allow",
         choices=("auto", "flash", "standard"),
     )
-    compile: bool = flag(False, "run the network through torch.compile; slow to start")
+    compile: bool = flag(False, "run the network's blocks through torch.compile; slow to start")
+    graphs: str = flag(
+        "auto",
+        "replay each step as a CUDA graph; auto is off until that has passed on a real GPU",
+        choices=("auto", "True", "False"),
+        since=2,
+    )
     use_checkpoint: bool = flag(False, "recompute activations in the backward pass to save memory")
     deterministic: bool = flag(False, "use only GPU kernels that repeat bit for bit; slower")
 

@@ -5,7 +5,7 @@ import os
 import platform
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from importlib.util import find_spec
 
@@ -23,6 +23,11 @@ def has_bf16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device) >= (8, 0)
     return device.type == "cpu" and bool(torch.cpu._is_avx512_bf16_supported())
+
+
+def is_launch_bound(device: torch.device) -> bool:
+    """Whether starting an operation costs more than a small one takes."""
+    return device.type != "cpu"
 
 
 def precision(runtime: Runtime, device: torch.device) -> str:
@@ -73,7 +78,7 @@ def _keep_freed_memory() -> None:
         mallopt(mmap_threshold, 2**25)  # the largest that glibc takes
 
 
-def prepare_compiler(device: torch.device, threads: int) -> None:
+def prepare_compiler(device: torch.device, threads: int, cache_folder: str) -> None:
     """Refuse --compile now, where the first call would fail. `threads` is this rank's share."""
     if device.type == "cuda":  # Triton builds its launcher with a C compiler
         if torch.cuda.get_device_capability(device) < (7, 0) or not find_spec("triton"):
@@ -87,8 +92,18 @@ def prepare_compiler(device: torch.device, threads: int) -> None:
             f"--compile True needs a compiler, and {compilers[0]} was not found. Install it, set "
             f"{variable} to another, or drop --compile."
         )
+    # torch's own choice is a temporary folder, so every job on a cluster would start cold.
+    chosen = os.environ.get("TORCHINDUCTOR_CACHE_DIR", "torchinductor_")
+    if os.path.basename(chosen).startswith("torchinductor_"):  # torch sets that name by itself
+        with suppress(OSError):
+            os.makedirs(cache_folder, exist_ok=True)
+            os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache_folder
+    from torch._dynamo import config as tracing
     from torch._inductor import config
 
+    # All blocks of a class count as one function, with a version for each shape and mode.
+    tracing.recompile_limit = max(tracing.recompile_limit, 256)
+    tracing.accumulated_recompile_limit = max(tracing.accumulated_recompile_limit, 1024)
     config.fallback_random = True  # dropout then draws the same masks as it does eagerly
     if "TORCHINDUCTOR_COMPILE_THREADS" not in os.environ:  # or each rank would start up to 32
         config.compile_threads = threads

@@ -72,6 +72,9 @@ class Optimization:
         False, "averages on the host, frozen networks in half precision, and --use_checkpoint"
     )
     shard_state: bool = flag(False, "split all of the optimiser's state over the ranks")
+    shard_model: bool = flag(
+        False, "split the weights and gradients too, with torch's FSDP2", since=2
+    )
 
 
 @dataclass(frozen=True)

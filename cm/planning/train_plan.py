@@ -29,7 +29,7 @@ _OF_THE_LAUNCH = (
     "predict_xstart",
 )  # fmt: skip
 # Idle now, these may take effect when the run goes on elsewhere or gets an end.
-_ALWAYS_KEPT = ("deterministic", "use_fp16", "low_memory", "lr_decay")
+_ALWAYS_KEPT = ("deterministic", "use_fp16", "low_memory", "lr_decay", "graphs")
 
 
 @dataclass(frozen=True)
@@ -161,7 +161,8 @@ def _usage(
         .without(
             ["network"], "with a network from outside cm", when=not NETWORKS[spec.network].offered
         )
-        .without(["shard_state"], "on one rank", when=facts.ranks == 1)
+        .without(["shard_state"], "beside --shard_model True", when=settings["shard_model"])
+        .without(["shard_state", "shard_model"], "on one rank", when=facts.ranks == 1)
         .without(
             ["fp16_scale_growth"],
             "outside fp16",

@@ -69,7 +69,7 @@ def of_model(spec: Spec) -> Usage:
 
 def of_runtime(runtime: Runtime, on_gpu: bool) -> Usage:
     unheeded = runtime.use_fp16 and runtime.wanted_precision(on_gpu) != "fp16"
-    usage = Usage((Runtime,)).without(["deterministic"], "on a CPU", when=not on_gpu)
+    usage = Usage((Runtime,)).without(["deterministic", "graphs"], "on a CPU", when=not on_gpu)
     return usage.without(["use_fp16"], "on a CPU; --precision fp16 forces it", when=unheeded)
 
 

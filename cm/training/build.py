@@ -4,7 +4,8 @@ from dataclasses import replace
 
 import torch
 
-from cm import dist_util, rng
+from cm import rng
+from cm.checkpoints import loading
 from cm.checkpoints.finetune import transplant
 from cm.data.adapter import unread
 from cm.diffusion.model import Model
@@ -43,13 +44,14 @@ def objective(
     with torch.random.fork_rng([]):
         torch.default_generator.manual_seed(rng.derive(plan.run.seed, f"stage {stage.name}"))
         made = stage.make(model, helpers).to(model.device)
+    is_ghost = model.device.type == "meta"
     for child in made.children():
         if isinstance(child, Model):
             child.configure(plan.runtime, device)
             if plan.optimization.low_memory and child in made.frozen_for_good():
                 child.store_in_compute_type()
-            if plan.runtime.compile and child.device == device:
-                child.compile_network(dist_util.reader_threads())
+            if plan.runtime.compile and not is_ghost:
+                loading.apply_compile(child, device)
     return made.train()
 
 

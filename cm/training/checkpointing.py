@@ -12,10 +12,9 @@ from cm import dist_util, log
 from cm.checkpoints import run_folder, weights
 from cm.checkpoints.weights import Weights, on_host
 from cm.diffusion.model import Model
-from cm.errors import UserError
+from cm.errors import Unreachable, UserError
 from cm.planning.resuming import ANOTHER_RUN
 from cm.planning.train_plan import TrainPlan
-from cm.training import parallel
 from cm.training.learner import Learner
 from cm.training.resume import Saved
 
@@ -58,12 +57,13 @@ def restore(learner: Learner, saved: Saved) -> None:
             )
     if saved.record:
         _restore_objective(learner, saved)
-    mine = set(learner.optimizer.params)
-    for name, param in learner.params.items():
+    placement = learner.placement
+    for name in placement.params:
         state = dist_util.from_rank0(partial(saved.optimizer.get, name))
-        if state and param in mine:
-            for key, tensor in learner.optimizer.state_for(param).items():
-                tensor.copy_(torch.as_tensor(state[key]))  # once, step was an int
+        if state and name in placement.updated:
+            for key, tensor in learner.optimizer.state[placement.updated[name]].items():
+                whole = torch.as_tensor(state[key])  # once, step was an int
+                tensor.copy_(whole if key == "step" else placement.part(name, whole))
     for rate in learner.averages.start_shares:
         if rate in saved.averages:
             shares = saved.record.get("start_shares", {})
@@ -76,7 +76,7 @@ def _restore_objective(learner: Learner, saved: Saved) -> None:
     for role, model in models_of(learner).items():
         if found := saved.helpers.get(role):
             weights.check_fit(model.net.state_dict(), found.tensors, found.path)
-            model.net.load_state_dict(found.tensors)
+            learner.placement.load(model, found.tensors)
     state, tensors = _own_state(learner), dict(saved.state)
     if (held := tensors.pop(_HELD, None)) is not None:
         learner.held.restore(held, learner.device)
@@ -88,21 +88,20 @@ def _restore_objective(learner: Learner, saved: Saved) -> None:
 
 def _optimizer_file(learner: Learner) -> Mapping[str, Any]:
     """A torch optimiser's state dict, whole on rank 0. It is collected a tensor at a time."""
-    optimizer, options = learner.optimizer, learner.plan.optimization
-    stepped = [name for name, param in learner.params.items() if param in optimizer.state]
-    anywhere = {name for names in dist_util.all_gather(stepped) for name in names}
-    state = {}
-    for index, (name, param) in enumerate(learner.params.items()):
-        if name in anywhere:
-            mine, owner = optimizer.state.get(param, {}), learner.owners.get(name, 0)
-            state[index] = {
-                key: parallel.on_rank0(
-                    mine.get(key), param.new_empty(()) if key == "step" else param, owner
-                )
-                for key in optimizer.keys_for(param)
-            }
+    placement, options = learner.placement, learner.plan.optimization
+    mine = {name: learner.optimizer.state[tensor] for name, tensor in placement.updated.items()}
+    steps = {name: state["step"] for name, state in mine.items() if "step" in state}
+    counts = torch.stack(list(steps.values())).tolist() if steps else []
+    everyones = dist_util.all_gather(dict(zip(steps, counts, strict=True)))
+    of_adam = {name: count for part in everyones for name, count in part.items()}
+    state: dict[int, dict[str, Tensor | None]] = {}
+    for index, name in enumerate(placement.params):
+        keys = ("exp_avg", "exp_avg_sq") if name in of_adam else ("exp_avg",)
+        state[index] = {key: placement.whole(name, mine.get(name, {}).get(key)) for key in keys}
+        if name in of_adam:
+            state[index]["step"] = torch.tensor(of_adam[name])
     group = {"lr": options.lr, "weight_decay": options.weight_decay, "beta2": options.adam_beta2}
-    names = {"params": list(range(len(learner.params))), "param_names": list(learner.params)}
+    names = {"params": list(range(len(placement.params))), "param_names": list(placement.params)}
     groups = [{**group, "kind": options.optimizer, **names}]
     return weights.described({"state": state, "param_groups": groups})
 
@@ -116,16 +115,22 @@ class Saver:
         self._thread = ThreadPoolExecutor(1, "cm-save")
         self._pending: Future[None] | None = None
 
-    def save(self, learner: Learner, step: int, record: Mapping[str, Any]) -> None:
-        """Copy the state and return; rank 0 writes it in the background. All ranks must call."""
+    def save(self, learner: Learner, step: int, record: Mapping[str, Any], must: bool) -> None:
+        """Copy the state and return; rank 0 writes it in the background. All ranks must call.
+
+        Unless it `must` be saved, a store that doesn't answer draws only a warning.
+        """
         self.wait()
         averages, optimizer = learner.averages.gathered(), _optimizer_file(learner)
+        tensors_of = {
+            name: learner.placement.weights_of(m) for name, m in models_of(learner).items()
+        }
         if dist_util.rank():
             return
         notes, shares = {"step": step, "stage": record["stage"]}, learner.averages.start_shares
         models = {
             name if name == "model" else f"{name}_model": Weights(
-                m.spec, on_host(m.net.state_dict()), notes=notes
+                m.spec, tensors_of[name], notes=notes
             )
             for name, m in models_of(learner).items()
         }
@@ -140,7 +145,15 @@ class Saver:
             state[_HELD] = held
         whole_record = {**record, **objective_name(learner), "start_shares": shares}
         checkpoint = run_folder.Checkpoint(self._folder, step, whole_record, state)
-        self._pending = self._thread.submit(self._write, checkpoint, models, optimizer)
+        self._pending = self._thread.submit(
+            self._write if must else self._try_to_write, checkpoint, models, optimizer
+        )
+
+    def _try_to_write(self, checkpoint: run_folder.Checkpoint, *files: Any) -> None:
+        try:
+            self._write(checkpoint, *files)
+        except Unreachable as error:
+            log.warn(f"step {checkpoint.step} was not saved, and training goes on. {error}")
 
     def _write(
         self,

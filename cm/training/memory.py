@@ -21,9 +21,9 @@ from cm.diffusion.options import Spec
 from cm.methods.base import Stage
 from cm.planning.train_plan import FOREVER, TrainPlan
 from cm.rng import Rng
-from cm.training import build
+from cm.training import build, equipment
+from cm.training.half_weights import HalfWeights
 from cm.training.materials import Materials
-from cm.training.optimizer import inner_matrices
 
 _USABLE = 0.8  # the rest is for the allocator's gaps, the libraries' workspaces and the context
 # The compiler doesn't use the fused norm. This is what a U-Net without it saves, at the most.
@@ -84,26 +84,39 @@ def estimate(
     helpers = {role: ghost(its).requires_grad_(False) for role, its in plan.helpers.items()}
     objective = build.objective(plan, stage, ghost(spec), helpers, device)
     params = [p for p in objective.parameters() if p.requires_grad]
-    # Gradients outlive a pass when they accumulate or are bucket views; else they are in the trace.
-    lasting = ranks > 1 or microbatch < plan.batch(stage)
-    for param in params if lasting else ():
+    quick = equipment.saves_launches(plan, objective, ranks)
+    half = HalfWeights(objective, enabled=quick)
+    for param in () if quick else params:
         param.grad = torch.empty_like(param)
     batch = _ghost_batch(spec, materials.data.dataset.probe, microbatch)
-    with FlopCounterMode(display=False) as counter, _Watermark() as watermark:
+    with FlopCounterMode(display=False) as counter, _Watermark() as watermark, half.in_use():
+        # A pass's own gradients count among the activations.
         objective(batch, Rng(0, range(microbatch), _META), 0)["loss"].sum().backward()
-    size, shards = _bytes(params), ranks if options.shard_state else 1
-    single = _bytes(inner_matrices(objective.model.net)) if options.optimizer == "muon" else 0
+    size, single = _bytes(params), _bytes(equipment.matrices(plan, objective))
+    weights = _bytes([*objective.parameters(), *objective.buffers(), *half.copies.values()])
+    gradients, adam = size, 2 * (size - single)
+    if equipment.is_sharded(plan, ranks):
+        whole = _gathered_at_once(objective.model)
+        weights, gradients = weights // ranks + whole, gradients // ranks + whole
     offloaded = options.low_memory and device.type == "cuda"
     unfused = _COMPILED if plan.runtime.compile and device.type == "cuda" else 1
     return Estimate(
         parameters=sum(p.numel() for p in objective.model.parameters()),
-        weights=_bytes([*objective.parameters(), *objective.buffers()]),
-        gradients=size,
-        optimizer=single // ranks + 2 * (size - single) // shards,
+        weights=weights,
+        gradients=gradients,
+        optimizer=(single + adam) // ranks
+        if options.shard_state or options.shard_model
+        else single // ranks + adam,
         averages=0 if offloaded else len(options.ema_rate) * size // ranks,
-        activations=int(unfused * (watermark.peak - (0 if lasting else size))),
+        activations=int(unfused * watermark.peak),
         flops=counter.get_total_flops() // microbatch,
     )
+
+
+def _gathered_at_once(model: Model) -> int:
+    """Under FSDP: the running block, the next one, and what belongs to no block."""
+    blocks = [_bytes(list(block.parameters())) for block in model.blocks()]
+    return _bytes(list(model.parameters())) - sum(blocks) + sum(sorted(blocks)[-2:])
 
 
 def _ghost_batch(spec: Spec, probe: Condition, size: int) -> Batch:

@@ -1,44 +1,69 @@
-"""Sums the logged terms on the device, and reads them back once for each row of the log."""
+"""Keeps the logged terms on the device, and reads them back once for each row of the log."""
 
 import math
+from collections import defaultdict
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from cm import dist_util
 
+GRAD_NORM = "grad_norm"
+
+
+class Terms(NamedTuple):
+    """Several terms' values in one tensor, and how many of them each has."""
+
+    sizes: Mapping[str, int]
+    values: Tensor
+
+
+def packed(terms: Mapping[str, Tensor]) -> Terms:
+    """Those that are logged."""
+    shown = {n: v for n, v in terms.items() if n == "_quantile" or not n.startswith("_")}
+    values = torch.cat([values.detach().flatten().float() for values in shown.values()])
+    return Terms({name: values.numel() for name, values in shown.items()}, values)
+
 
 class Meter:
     def __init__(self) -> None:
-        self._terms: dict[str, list[Tensor]] = {}
-        self._norms: list[Tensor] = []
+        self._terms: list[Terms] = []
 
-    def add(self, terms: Mapping[str, Tensor]) -> None:
-        for name, values in terms.items():
-            if name == "_quantile" or not name.startswith("_"):
-                self._terms.setdefault(name, []).append(values.detach())
+    def add(self, terms: Terms) -> None:
+        self._terms.append(terms)
 
-    def add_norm(self, norm: Tensor) -> None:
-        self._norms.append(norm)
+    def read(self, gauges: Mapping[str, Tensor]) -> tuple[dict[str, float], dict[str, float]]:
+        """The means since the last call, and the `gauges`' values, with one wait for the device.
 
-    def means(self, prefix: str = "") -> dict[str, float]:
-        """Since the last call, over all ranks, on rank 0; by quartile of the noise level too."""
-        terms = {name: torch.cat(parts).float().cpu() for name, parts in self._terms.items()}
-        quantile = terms.pop("_quantile", None)
-        sums = {prefix + name: (float(values.sum()), len(values)) for name, values in terms.items()}
-        for quartile in range(4 if quantile is not None else 0):
-            assert quantile is not None
+        The means are over all ranks, by quartile of the noise level too, and only rank 0 gets them.
+        """
+        added, self._terms = [*self._terms, *([packed(gauges)] if gauges else [])], []
+        names = [name for terms in added for name in terms.sizes]
+        sizes = [size for terms in added for size in terms.sizes.values()]
+        parts = torch.cat([terms.values for terms in added]).cpu().split(sizes) if added else ()
+        by_name = defaultdict(list)
+        for name, values in zip(names, parts, strict=True):
+            by_name[name].append(values)
+        read = {name: float(by_name[name].pop()) for name in gauges}
+        return _means({name: torch.cat(parts) for name, parts in by_name.items() if parts}), read
+
+
+def _means(terms: dict[str, Tensor]) -> dict[str, float]:
+    quantile, norms = terms.pop("_quantile", None), terms.pop(GRAD_NORM, None)
+    sums = {name: (float(values.sum()), len(values)) for name, values in terms.items()}
+    if quantile is not None:
+        for quartile in range(4):
             inside = (4 * quantile).floor().clamp(max=3) == quartile
             for name, values in terms.items():
-                sums[f"{prefix}{name}_q{quartile}"] = float(values[inside].sum()), int(inside.sum())
-        if self._norms:
-            norms = [norm for norm in torch.stack(self._norms).tolist() if math.isfinite(norm)]
-            sums["grad_norm"] = sum(norms), len(norms)
-        self._terms, self._norms = {}, []
-        totals: dict[str, tuple[float, int]] = {}
-        for part in dist_util.gather(sums):
-            for name, (total, count) in part.items():
-                before = totals.get(name, (0.0, 0))
-                totals[name] = before[0] + total, before[1] + count
-        return {name: total / count for name, (total, count) in totals.items() if count}
+                sums[f"{name}_q{quartile}"] = float(values[inside].sum()), int(inside.sum())
+    if norms is not None:
+        finite = [norm for norm in norms.tolist() if math.isfinite(norm)]
+        sums[GRAD_NORM] = sum(finite), len(finite)
+    totals: dict[str, tuple[float, int]] = {}
+    for part in dist_util.gather(sums):
+        for name, (total, count) in part.items():
+            before = totals.get(name, (0.0, 0))
+            totals[name] = before[0] + total, before[1] + count
+    return {name: total / count for name, (total, count) in totals.items() if count}

@@ -10,7 +10,7 @@ import torch
 
 from cm import dist_util, guard, log, records, storage
 from cm.checkpoints import run_folder, weights
-from cm.checkpoints.weights import Weights, on_host
+from cm.checkpoints.weights import Weights
 from cm.data.dataset import Batch
 from cm.data.decode import Unreadable
 from cm.data.loader import Loader, share
@@ -33,7 +33,7 @@ from cm.rng import Rng
 from cm.training.learner import Learner
 from cm.training.logs import RunLog
 from cm.training.materials import Materials
-from cm.training.meter import Meter
+from cm.training.meter import Meter, packed
 
 FORMAT_VERSION = 1
 _SEED = 0
@@ -85,8 +85,10 @@ class Monitors:
                 found["fd"] = self._scorer(
                     guided, plan, _SEED, reporting.eval_samples, self._conditions
                 )
-                if dist_util.rank() == 0:
-                    self._keep_if_best(learner, step, found["fd"], run_log.folder)
+            with learner.averages.applied():
+                tensors = learner.placement.weights_of(learner.objective.model)
+            if dist_util.rank() == 0:
+                self._keep_if_best(learner, tensors, step, found["fd"], run_log.folder)
         return found
 
     def _conditions(self, ids: range) -> Condition:
@@ -150,14 +152,16 @@ class Monitors:
         loader = Loader(
             self._data.validation, _SEED, learner.device, skip_unreadable=plan.data.skip_unreadable
         )
-        with closing(loader), _evaluating(learner):
+        with closing(loader), _evaluating(learner), learner.placement.independent():
             for start in range(first + mine.start, first + mine.stop, learner.microbatch):
                 ids = range(start, min(start + learner.microbatch, first + mine.stop))
                 terms = learner.objective(loader.get(ids), Rng(_SEED, ids, learner.device), step)
-                meter.add({name.removeprefix("train_"): values for name, values in terms.items()})
-        return meter.means("val_")
+                meter.add(packed({n.removeprefix("train_"): values for n, values in terms.items()}))
+        return {f"val_{name}": mean for name, mean in meter.read({})[0].items()}
 
-    def _keep_if_best(self, learner: Learner, step: int, fd: float, folder: str) -> None:
+    def _keep_if_best(
+        self, learner: Learner, tensors: dict[str, torch.Tensor], step: int, fd: float, folder: str
+    ) -> None:
         """Stages are not compared: a teacher's many steps would beat its student's one."""
         path, model = storage.join(folder, "best.json"), learner.objective.model
         setting: dict[str, object] = {
@@ -174,9 +178,7 @@ class Monitors:
             if not comparable and storage.exists(storage.join(folder, "best.pt")):
                 names = ["best.pt", "best.json"] if best else ["best.pt"]
                 run_folder.set_aside(folder, names, "cannot be compared with the new scores")
-            found = Weights(
-                model.spec, on_host(model.net.state_dict()), notes={"step": step, "fd": fd}
-            )
+            found = Weights(model.spec, tensors, notes={"step": step, "fd": fd})
             weights.save(found.packed(), storage.join(folder, "best.pt"))
             record = {"format_version": FORMAT_VERSION, "step": step, "fd": fd, **setting}
             storage.write(path, json.dumps(record, indent=2).encode())
@@ -230,5 +232,6 @@ def _evaluating(learner: Learner) -> Iterator[None]:
 
 @contextmanager
 def _sampling(learner: Learner) -> Iterator[Guided]:
-    with _evaluating(learner), learner.averages.applied(), torch.no_grad():
+    alone = learner.placement.independent()
+    with _evaluating(learner), learner.averages.applied(), alone, torch.no_grad():
         yield Guided(learner.objective.model)

@@ -18,16 +18,18 @@ class Progress:
         self.meter, self._plan = Meter(), plan
         self._began = self._row = self._line = (time.monotonic(), step, seen)
         self._spoken = False
+        self.skipped = 0  # non-finite updates in a row, as of the last row
 
     def row(self, learner: Learner, start: int, step: int, seen: int) -> dict[str, Any]:
         """All ranks must call. Only rank 0's row has the terms."""
-        means, now = self.meter.means(), time.monotonic()
+        means, gauges = self.meter.read(learner.gauges())
+        now, self.skipped = time.monotonic(), int(gauges["skipped"])
         row: dict[str, Any] = {"step": step, "samples": seen, "stage": learner.stage.name, **means}
-        row["param_norm"] = float(torch.nn.utils.get_total_norm(list(learner.params.values())))
+        row["param_norm"] = gauges["param_norm"]
         row["lr"] = learning_rate(self._plan.optimization, learner.stage, step - start - 1)
         row["images_per_s"] = (seen - self._row[2]) / (now - self._row[0])
         if learner.scaled:
-            row["lg_loss_scale"] = float(learner.log_scale)
+            row["lg_loss_scale"] = gauges["lg_loss_scale"]
         self._row = now, step, seen
         elapsed, total = now - self._line[0], self._plan.total
         if elapsed > _LINE_SECONDS or step == total or not self._spoken:

@@ -31,9 +31,12 @@ def check(plan: TrainPlan, materials: Materials) -> None:
         return
     with torch.device("meta"):
         count = sum(param.numel() for param in Model(spec).parameters())
-    copies = 2 if plan.optimization.shard_state else 3  # weights, gradients and a moment
+    copies: float = (
+        2 if plan.optimization.shard_state or ranks > 1 else 3
+    )  # weights, gradients and a moment
+    copies /= ranks if plan.optimization.shard_model else 1
     mend = f"Choose a smaller network; {_SMALLER}"
-    limits.check_memory(4 * copies * count, room, f"Training {count:,} parameters", mend)
+    limits.check_memory(int(4 * copies * count), room, f"Training {count:,} parameters", mend)
 
     # With --microbatch auto, the search will come down to one image if it must.
     stage = plan.stages[0]

@@ -1,5 +1,6 @@
 """The training loop. It knows stages and objectives, and no method."""
 
+import gc
 import os
 import time
 from contextlib import closing
@@ -11,12 +12,15 @@ from cm import dist_util, log, storage
 from cm.data.dataset import Batch
 from cm.data.decode import Unreadable
 from cm.data.loader import Loader, share
+from cm.data.resident import Resident, resident
 from cm.diffusion.model import Model
 from cm.errors import Unreachable, UserError
 from cm.methods.base import Stage
+from cm.networks import runtime
 from cm.planning.train_plan import TrainPlan
 from cm.ranks import stopping
 from cm.training import build, checkpointing, memory
+from cm.training.equipment import is_sharded
 from cm.training.learner import Learner
 from cm.training.logs import RunLog
 from cm.training.materials import Materials, Start
@@ -73,31 +77,39 @@ class Trainer:
         if signal:
             stopping.leave(signal)
 
-    def loader(self) -> Loader:
+    def loader(self) -> Loader | Resident:
         plan = self.plan
         dropout = 0.0 if plan.spec.pool else plan.spec.label_dropout
         dataset = self._materials.data.dataset
+        reuses_all = plan.total * plan.run.global_batch_size > 2 * len(dataset)
+        pays = runtime.is_launch_bound(self.device) and reuses_all
+        if pays and (found := resident(dataset, plan.run.seed, self.device, dropout)):
+            return found
         return Loader(dataset, plan.run.seed, self.device, dropout, plan.data.skip_unreadable)
 
-    def _stages(self, loader: Loader) -> bool:
+    def _stages(self, loader: Loader | Resident) -> bool:
         plan, start = self.plan, 0
-        model = build.first_model(plan, self._materials, self._start, self.device)
+        # A model that will be sharded may not fit on one device.
+        home = torch.device("cpu") if is_sharded(plan, dist_util.world_size()) else self.device
+        model = build.first_model(plan, self._materials, self._start, home)
         log.say(f"network: {sum(p.numel() for p in model.parameters()):,} parameters")
         # A user's objective makes its own helpers, which a resume then fills.
-        helpers = (
-            {} if plan.own_objective else build.helpers(self._materials, self._start, self.device)
-        )
+        helpers = {} if plan.own_objective else build.helpers(self._materials, self._start, home)
         for stage in plan.stages:
             if self.step < start + stage.steps:
                 if self.step == start > 0:
                     helpers = {r: m for r, m in helpers.items() if r in ("guide", *stage.inherits)}
                 learner = self.learner(stage, start, model, helpers)
                 helpers = {r: m for r, m in helpers.items() if r == "guide"}
-                helpers |= checkpointing.models_of(learner)
                 while self.step < start + stage.steps:
                     if not self.advance(learner, start, loader):
                         return False
-                del learner  # its optimiser and averages must go before the next ones come
+                if stage is not plan.stages[-1]:
+                    models = checkpointing.models_of(learner).items()
+                    helpers |= {role: learner.placement.released(m) for role, m in models}
+                    model = helpers["model"]
+                    del learner, models  # its optimiser and averages must go before the next ones
+                    gc.collect()
             start += stage.steps
         return True
 
@@ -105,16 +117,15 @@ class Trainer:
         plan, ranks = self.plan, dist_util.world_size()
         microbatch = memory.microbatch(plan, self._materials, stage, ranks)
         log.say(f"stage {stage.name}: {build.batch_line(plan.batch(stage), ranks, microbatch)}")
-        model.zero_grad()
         objective = build.objective(plan, stage, model, helpers, self.device)
         build.check_all_is_read(objective, self._materials)
-        learner = Learner(plan, stage, objective, microbatch)
+        learner = Learner(plan, stage, objective, microbatch, self._materials.network)
         if self._start.saved and (self.step > start or not self.step):
             checkpointing.restore(learner, self._start.saved)
         self._start.release()
         return learner
 
-    def advance(self, learner: Learner, start: int, loader: Loader) -> bool:
+    def advance(self, learner: Learner, start: int, loader: Loader | Resident) -> bool:
         """One whole step of the stage that began at `start`; false if the run must stop."""
         reporting, size = self.plan.reporting, self.plan.batch(learner.stage)
         mine = share(size, dist_util.rank(), dist_util.world_size())
@@ -122,22 +133,27 @@ class Trainer:
         batch = self._next(loader, positions, size, learner, start)
         if batch is None:
             return False
-        learner.update(batch, positions, self.seen, self.step - start, self._progress.meter)
+        learner.update(batch, self.seen, self.step - start, self._progress.meter)
         self.step, self.seen = self.step + 1, self.seen + size
         last = self.step == start + learner.stage.steps
         logs = last or self.step % reporting.log_interval == 0
-        if logs or self.device.type == "cpu":
-            self._check_finite(learner, self.plan.optimization.max_nonfinite_steps)
+        row = self._progress.row(learner, start, self.step, self.seen) if logs else None
+        if row or self.device.type == "cpu":  # reading it at other times would stall a GPU
+            skipped = self._progress.skipped if row else int(learner.skipped)
+            if skipped >= self.plan.optimization.max_nonfinite_steps:
+                self._stop(self._not_finite(skipped))
         saves = reporting.save_interval > 0 and self.step % reporting.save_interval == 0
         if last or saves:
             self._save(learner, start, must=last)
         extra = self._monitors.after(learner, self.step, last, self._log)
-        if logs or extra is not None:
-            self._log.row(self._progress.row(learner, start, self.step, self.seen) | (extra or {}))
+        if row is None and extra is not None:
+            row = self._progress.row(learner, start, self.step, self.seen)
+        if row is not None:
+            self._log.row(row | (extra or {}))
         return not (saves and os.environ.get("DIFFUSION_TRAINING_TEST"))
 
     def _next(
-        self, loader: Loader, positions: range, size: int, learner: Learner, start: int
+        self, loader: Loader | Resident, positions: range, size: int, learner: Learner, start: int
     ) -> Batch | None:
         """The next batch, or None to stop. The ranks agree on the host, so that no GPU waits."""
         self._saver.check()
@@ -161,9 +177,8 @@ class Trainer:
             raise UserError(first + kept)
         return None if stop else batch
 
-    def _check_finite(self, learner: Learner, limit: int) -> None:
-        if (skipped := int(learner.skipped)) >= limit:
-            self._stop(f"The last {skipped} update(s) up to step {self.step} were not finite")
+    def _not_finite(self, skipped: int) -> str:
+        return f"The last {skipped} update(s) up to step {self.step} were not finite"
 
     def _stop(self, cause: str) -> NoReturn:
         self._saver.wait()
@@ -173,7 +188,7 @@ class Trainer:
         """A ruined model is never saved, so that it cannot take the place of a good one."""
         fault = ""
         if (skipped := int(learner.skipped)) >= min(_SUSPECT, self.step - start):
-            fault = f"The last {skipped} update(s) up to step {self.step} were not finite"
+            fault = self._not_finite(skipped)
         elif symptom := ruin_of(learner):
             fault = f"At step {self.step} the model's output is {symptom}"
         if fault and must:
@@ -192,6 +207,9 @@ class Trainer:
             "stage_start": start,
             "origin": self._origin,
         }
-        self._saver.save(learner, self.step, record)
+        self._saver.save(learner, self.step, record, must)
         self._saved_step, self._saved_time = self.step, time.monotonic()
-        self._log.upload()
+        try:
+            self._log.upload()
+        except Unreachable as error:  # the next save takes the logs along, and the end insists
+            log.warn(f"the logs were not uploaded. {error}")

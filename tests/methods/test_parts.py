@@ -9,7 +9,7 @@ from cm.diffusion.condition import Condition
 from cm.errors import UserError
 from cm.flags import Options
 from cm.methods import ect, ict, lpips
-from cm.methods.consistency import Consistency
+from cm.methods.consistency import Consistency, Pairs
 from cm.methods.distances import Distance
 from cm.methods.options import Grid, Loss, TuningLevels, Weighting
 from cm.methods.scm import Continuous
@@ -19,8 +19,13 @@ from cm.rng import Rng
 from tests.support import attempt, random_model, train
 
 
+def drawn(pairs, count, step):
+    numbers = {name: torch.tensor(value) for name, value in pairs.schedule(step).items()}
+    return pairs.draw(Rng(0, range(count)), numbers)
+
+
 def test_ect_reaches_zero_exactly_below_ln_7():
-    t, r = ect.pairs(Ect(), TuningLevels(), 800)(Rng(0, range(999)), 0)
+    t, r = drawn(ect.pairs(Ect(), TuningLevels(), 800), 999, 0)
     assert torch.equal(r == 0, t <= math.log(7))
     assert [ect.ratio(Ect(), step, 800) for step in (0, 99, 100, 799)] == [2, 2, 4, 256]
 
@@ -28,15 +33,14 @@ def test_ect_reaches_zero_exactly_below_ln_7():
 def test_ict_doubles_from_11_to_1281_and_draws_lognormally():
     grid, doubling = Grid(start_scales=10, end_scales=1280), [10 * 2**i + 1 for i in range(8)]
     assert [ict.scales(grid, k, 800) for k in range(0, 800, 100)] == doubling
-    upper, lower = ict.pairs(grid, TuningLevels(), 800, 0.002, 80)(Rng(0, range(20000)), 799)
+    upper, lower = drawn(ict.pairs(grid, TuningLevels(), 800, 0.002, 80), 20000, 799)
     assert (upper > lower).all()
     assert float(upper.log().median()) == pytest.approx(-1.1, abs=0.06)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_student_and_target_share_a_dropout_mask(device):
-    def same_level(rng, step):
-        return (1 + rng.uniform("sigma"),) * 2
+    same_level = Pairs(lambda step: {}, lambda rng, _: (1 + rng.uniform("sigma"),) * 2)
 
     objective = Consistency(
         random_model(dropout=0.5), Options((Loss(), Weighting())), same_level

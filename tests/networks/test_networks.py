@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 
+from cm.checkpoints import loading
 from cm.errors import UserError
 from cm.networks import attention
 from cm.networks.adm import blocks, norm
@@ -134,7 +135,7 @@ def test_compiled_code_gives_the_eager_outputs_and_gradients():
         return out, last_batch, torch.autograd.grad(out.square().sum(), list(model.parameters()))
 
     eager = results()
-    model.compile_network()
+    loading.apply_compile(model, CPU)
     compiled = results()
     with torch.profiler.profile() as profile:
         results()
@@ -145,4 +146,4 @@ def test_compiled_code_gives_the_eager_outputs_and_gradients():
 def test_compiling_without_a_compiler_is_refused(monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
     with pytest.raises(UserError, match=r"no-such-compiler was not found.*drop --compile"):
-        random_model().compile_network()
+        loading.apply_compile(random_model(), CPU)

@@ -66,8 +66,8 @@ def test_training_and_sampling_stay_on_the_device(method, monkeypatch):
         learner = Learner(run, stage, build.objective(run, stage, model, {}, DEVICE), 6)
         positions = range(run.batch(stage))
         with OneDevice():
-            learner.update(loader.get(positions), positions, 0, 0, Meter())
-        assert all(p.grad.is_meta for p in learner.params.values())
+            learner.update(loader.get(positions), 0, 0, Meter())
+        assert all(p.grad.is_meta for p in learner.placement.params.values())
     with OneDevice(), torch.no_grad():
         plan = plans.plan(model.spec, Solver(steps=2))
         assert draw(

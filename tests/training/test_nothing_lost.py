@@ -170,18 +170,18 @@ _TWO_UNEQUAL_RANKS = """
 import torch, cm
 from cm import dist_util
 from cm.networks import runtime
-from cm.training import optimizer, trainer
+from cm.training import muon, trainer
 from tests.support import TINY
 from tests.training.test_nothing_lost import Hoarder
 
 dist_util.setup_dist()
-rank, exact, advance = dist_util.rank(), optimizer._orthogonalised, trainer.Trainer.advance
+rank, exact, advance = dist_util.rank(), muon._orthogonalised, trainer.Trainer.advance
 runtime.has_bf16 = lambda device: rank == 1
-optimizer._orthogonalised = lambda *arguments: exact(*arguments) * (1 + rank * 1e-3)
+muon._orthogonalised = lambda *arguments: exact(*arguments) * (1 + rank * 1e-3)
 
 def checked(self, learner, *rest):
     going = advance(self, learner, *rest)
-    flat = torch.cat([param.detach().flatten() for param in learner.params.values()])
+    flat = torch.cat([param.detach().flatten() for param in learner.placement.params.values()])
     assert torch.equal(*dist_util.all_gather(flat)), "the replicas differ"
     assert self._start.saved is None, "the checkpoint is still in memory"
     return going
@@ -211,4 +211,4 @@ def test_an_old_gpu_refuses_bf16_and_compiling_needs_its_compiler(monkeypatch):
     monkeypatch.setattr(runtime, "find_spec", lambda _: True)
     monkeypatch.setenv("CC", "no-such-compiler")
     with pytest.raises(cm.UserError, match="set CC"):
-        runtime.prepare_compiler(gpu, 1)
+        runtime.prepare_compiler(gpu, 1, "cache")

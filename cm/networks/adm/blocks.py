@@ -12,10 +12,12 @@ from torch.nn import functional as F
 
 from cm.networks.adm.norm import GroupNorm
 from cm.networks.attention import Attention
-from cm.networks.layers import dropout, zeroed
+from cm.networks.layers import Casting, Dropout, zeroed
 from cm.networks.options import Architecture
 
 _MERGE_PIXELS = 1024  # below this, merging the weights costs more than it saves
+Embedding = Tensor | tuple[Tensor, ...]
+"""One for all residual blocks, or each block's own projection of it, by the block's number."""
 
 
 def numbered(layers: Mapping[int, nn.Module]) -> nn.ModuleDict:
@@ -23,7 +25,7 @@ def numbered(layers: Mapping[int, nn.Module]) -> nn.ModuleDict:
     return nn.ModuleDict({str(position): layer for position, layer in layers.items()})
 
 
-class Conv(nn.Conv2d):
+class Conv(Casting, nn.Conv2d):
     """A convolution that keeps the size, or halves it with stride 2."""
 
     plain = False
@@ -34,21 +36,18 @@ class Conv(nn.Conv2d):
             self.weight = nn.Parameter(self.weight.contiguous(memory_format=torch.channels_last))
 
     def forward(self, x: Tensor) -> Tensor:
-        assert self.bias is not None
-        return F.conv2d(
-            x, self.weight.to(x.dtype), self.bias.to(x.dtype), self.stride, self.padding
-        )
+        return F.conv2d(x, *self.weights_as(x.dtype), self.stride, self.padding)
 
     def after_enlarging(self, x: Tensor) -> Tensor:
         """`self(enlarge(x))`. Merging the taps that meet the same pixel leaves 4/9 of the work."""
         if not x.is_cpu or x[:, 0].numel() < _MERGE_PIXELS or self.plain:
             return self(enlarge(x))
-        assert self.bias is not None
-        taps = F.avg_pool2d(self.weight.to(x.dtype), 2, 1, 1, divisor_override=1)
-        return F.conv_transpose2d(x, taps.flip(2, 3).transpose(0, 1), self.bias.to(x.dtype), 2, 1)
+        weight, bias = self.weights_as(x.dtype)
+        taps = F.avg_pool2d(weight, 2, 1, 1, divisor_override=1)
+        return F.conv_transpose2d(x, taps.flip(2, 3).transpose(0, 1), bias, 2, 1)
 
 
-class Pointwise(nn.Module):
+class Pointwise(Casting):
     """A linear layer over the last dimension, stored as a convolution of the given rank."""
 
     def __init__(self, inputs: int, outputs: int, rank: int) -> None:
@@ -59,7 +58,8 @@ class Pointwise(nn.Module):
         self.bias = nn.Parameter(torch.empty(outputs).uniform_(-bound, bound))
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.linear(x, self.weight.flatten(1).to(x.dtype), self.bias.to(x.dtype))
+        weight, bias = self.weights_as(x.dtype)
+        return F.linear(x, weight.flatten(1), bias)
 
 
 def enlarge(x: Tensor) -> Tensor:
@@ -97,9 +97,11 @@ class Upsample(nn.Module):
 class ResBlock(nn.Module):
     """`resample` is "", "down" or "up"."""
 
+    number = 0
+
     def __init__(self, arch: Architecture, inputs: int, outputs: int, resample: str = "") -> None:
         super().__init__()
-        self.resample, self.dropout = resample, arch.dropout
+        self.resample, self.dropout = resample, Dropout(arch.dropout)
         self.scale_shift = arch.use_scale_shift_norm
         self.in_layers = numbered(
             {0: GroupNorm(inputs, arch.norm_groups), 2: Conv(inputs, outputs)}
@@ -112,8 +114,8 @@ class ResBlock(nn.Module):
         )
         self.skip_connection = Pointwise(inputs, outputs, 4) if inputs != outputs else None
 
-    def forward(self, x: Tensor, embedding: Tensor) -> Tensor:
-        """embedding: [B, E], already through SiLU."""
+    def forward(self, x: Tensor, embedding: Tensor, projected: bool = False) -> Tensor:
+        """embedding: [B, E], already through SiLU, and if `projected`, through `emb_layers`."""
         h, first = self.in_layers["0"](x), self.in_layers["2"]
         assert isinstance(first, Conv)
         if self.resample == "down":
@@ -122,13 +124,12 @@ class ResBlock(nn.Module):
             h, x = first.after_enlarging(h), enlarge(x)
         else:
             h = first(h)
-        condition = self.emb_layers["1"](embedding)
+        condition = embedding if projected else self.emb_layers["1"](embedding)
         if self.scale_shift:
             h = self.out_layers["0"](h, condition)
         else:
             h = self.out_layers["0"](h.add_(condition.to(h.dtype)[:, :, None, None]))
-        if self.dropout and self.training:
-            h = dropout(h, self.dropout)
+        h = self.dropout(h)
         if self.skip_connection is not None:
             x = self.skip_connection(x.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
         return self.out_layers["3"](h).add_(x)
@@ -151,7 +152,12 @@ class AttentionBlock(nn.Module):
 class Block(nn.ModuleList):
     """Layers in a row; the residual ones get the embedding."""
 
-    def forward(self, x: Tensor, embedding: Tensor) -> Tensor:
+    def forward(self, x: Tensor, embedding: Embedding) -> Tensor:
         for layer in self:
-            x = layer(x, embedding) if isinstance(layer, ResBlock) else layer(x)
+            if not isinstance(layer, ResBlock):
+                x = layer(x)
+            elif isinstance(embedding, Tensor):
+                x = layer(x, embedding)
+            else:
+                x = layer(x, embedding[layer.number], projected=True)
         return x

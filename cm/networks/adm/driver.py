@@ -5,15 +5,15 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-import torch
 from torch import nn
 
 from cm.errors import UserError
 from cm.flags import Size
-from cm.networks.adm.blocks import Conv, Pointwise
+from cm.networks.adm.blocks import AttentionBlock, ResBlock
 from cm.networks.adm.classifier import Classifier
 from cm.networks.adm.unet import Encoder, UNet
 from cm.networks.driver import BuiltInDriver, Values, Workload
+from cm.networks.layers import Casting
 from cm.networks.options import POOLS
 
 if TYPE_CHECKING:
@@ -114,20 +114,18 @@ class AdmDriver(BuiltInDriver):
             )
         return idle
 
-    def store_in_compute_type(self, net: nn.Module) -> None:
+    def half_layers(self, net: nn.Module) -> list[Casting]:
         assert isinstance(net, Encoder)
-        for block in [*net.input_blocks[1:], net.middle_block, *getattr(net, "output_blocks", [])]:
-            for layer in block.modules():
-                if isinstance(layer, Conv | Pointwise):
-                    layer.to(net.dtype)
+        trunk = [*net.input_blocks[1:], net.middle_block, *getattr(net, "output_blocks", [])]
+        return [layer for block in trunk for layer in block.modules() if isinstance(layer, Casting)]
 
-    def compile(self, net: nn.Module, device: torch.device, cuda_graphs: bool) -> None:
-        if device.type != "cpu":
-            super().compile(net, device, cuda_graphs)
-            return
+    def blocks(self, net: nn.Module) -> list[nn.Module]:
+        return [layer for layer in net.modules() if isinstance(layer, ResBlock | AttentionBlock)]
+
+    def compile(self, net: nn.Module) -> None:
         # It is channels-last already, and the layout pass would transpose its [B, H, W, C] views.
-        # Each batch size gets its own code: torch fails to build the norm's for a variable one.
-        net.compile(dynamic=False, options={"layout_optimization": False})
+        for block in self.blocks(net):
+            block.compile(dynamic=False, options={"layout_optimization": False})
 
 
 def _checked(spec: Spec) -> Spec:

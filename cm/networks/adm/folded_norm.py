@@ -69,7 +69,9 @@ def _by_torch(
     """The same from torch's kernel, where that is faster and keeps the variance; else None."""
     if not x.is_cpu or x.dtype != weight.dtype or x.element_size() < 4:
         return None
-    y, mean, rstd = torch.native_group_norm(x, weight, bias, *_sizes(x), groups, EPS)
+    y, mean, rstd = torch.native_group_norm(
+        _plainly_strided(x), weight, bias, *_sizes(x), groups, EPS
+    )
     if ((mean * rstd).abs_() > _FARTHEST_MEAN).any():
         return None
     y = _rows(y)
@@ -78,6 +80,12 @@ def _by_torch(
         _multiply_add(y, 1 + scale, shift, y)
     mean, rstd = torch.stack([mean, rstd]).repeat_interleave(len(weight) // groups, 2)
     return y, mean[:, None], torch.zeros_like(mean), rstd
+
+
+def _plainly_strided(x: Tensor) -> Tensor:
+    """A batch of one may have any first stride, from which torch would guess the wrong layout."""
+    _, channels, height, width = x.shape
+    return x.as_strided(x.shape, (height * width * channels, 1, width * channels, channels))
 
 
 def _sizes(x: Tensor) -> tuple[int, int, int]:
@@ -117,8 +125,8 @@ class FoldedNorm(torch.autograd.Function):
         if ctx.stock and scale_shift is None:  # torch's kernel takes one gain for all samples
             of_groups = (t[:, :: len(weight) // ctx.groups].contiguous() for t in (drift, rstd))
             grads = torch.ops.aten.native_group_norm_backward(
-                _pixels(dz.contiguous(), x),
-                x,
+                _plainly_strided(_pixels(dz.contiguous(), x)),
+                _plainly_strided(x),
                 *of_groups,
                 weight,
                 *_sizes(x),

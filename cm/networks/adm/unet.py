@@ -1,11 +1,13 @@
 """The ADM U-Net, and the encoder half that it shares with the classifier."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from cm.networks.adm import blocks
-from cm.networks.adm.blocks import AttentionBlock, Block, Conv, ResBlock
+from cm.networks.adm.blocks import AttentionBlock, Block, Conv, Embedding, ResBlock
 from cm.networks.adm.norm import GroupNorm
 from cm.networks.driver import BuiltInNetwork
 from cm.networks.layers import VectorEmbedding, time_features, zeroed
@@ -48,6 +50,7 @@ class Encoder(BuiltInNetwork):
                 ResBlock(arch, width, width),
             ]
         )
+        self.number_blocks()
 
     def _resampler(self, width: int, way: str) -> nn.Module:
         if self.arch.resblock_updown:
@@ -60,16 +63,30 @@ class Encoder(BuiltInNetwork):
         y: Tensor | None,
         vector: Tensor | None = None,
         has_vector: Tensor | None = None,
-    ) -> Tensor:
+    ) -> Embedding:
         """The SiLU of the summed embeddings. A label of -1, or none, adds nothing."""
         embedding = self.time_embed(time_features(t, self.arch.num_channels))
         if self.label_emb is not None and y is not None:
             embedding = embedding + self.label_emb(y.clamp(min=0)) * (y >= 0)[:, None]
         if self.vector_emb is not None:
             embedding = embedding + self.vector_emb(vector, has_vector)
-        return F.silu(embedding)
+        return self._projected(F.silu(embedding)) if self.few_launches else F.silu(embedding)
 
-    def encode(self, x: Tensor, embedding: Tensor) -> list[Tensor]:
+    def _projected(self, embedding: Tensor) -> Embedding:
+        """All the blocks' projections as one product."""
+        weights = [layer.weight for layer in self._projections]
+        biases = [layer.bias for layer in self._projections]
+        together = F.linear(embedding, torch.cat(weights), torch.cat(biases))
+        return together.split([len(bias) for bias in biases], dim=1)
+
+    def number_blocks(self) -> None:
+        """Call after adding blocks."""
+        residual = [layer for layer in self.modules() if isinstance(layer, ResBlock)]
+        self._projections: list[Any] = [block.emb_layers["1"] for block in residual]
+        for number, block in enumerate(residual):
+            block.number = number
+
+    def encode(self, x: Tensor, embedding: Embedding) -> list[Tensor]:
         """The outputs of all input blocks, then the middle block's."""
         if self.arch.patch_size > 1:
             x = F.pixel_unshuffle(x, self.arch.patch_size)
@@ -80,7 +97,7 @@ class Encoder(BuiltInNetwork):
             outputs.append(self.step(block, embedding, outputs[-1]))
         return outputs
 
-    def step(self, block: nn.Module, embedding: Tensor, *inputs: Tensor) -> Tensor:
+    def step(self, block: nn.Module, embedding: Embedding, *inputs: Tensor) -> Tensor:
         """Apply a block to its joined inputs. Joining inside spares keeping the joined copy."""
 
         def joined(*parts: Tensor) -> Tensor:
@@ -107,6 +124,7 @@ class UNet(Encoder):
         self.out = blocks.numbered(
             {0: GroupNorm(width, arch.norm_groups), 2: zeroed(Conv(width, outputs))}
         )
+        self.number_blocks()
 
     def forward(
         self,
