@@ -1,8 +1,9 @@
 """cm from Python. Keyword `flags` are the scripts'; under a launcher, all ranks must call."""
 
 import math
+import operator
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -54,8 +55,7 @@ def load(
 
     Without a path, the newest run in ./runs. `network` is the class that `train` was given.
     """
-    if isinstance(network, str):
-        flags["network"], network = network, None
+    network = _factory(network, flags)
     settings = _settings((Source, Spec, Runtime), {"model_path": path, **flags})
     found = models.named(settings)
     models.report(settings, found.spec, Usage())
@@ -83,15 +83,15 @@ def sample(
     Labels (names or indices), vectors, `condition` images and the rows of `extra` are used in turn.
     `noise` is standard normal, of shape [count, *model.spec.shape].
     """
-    settings, spec = _settings((Solver, Guidance, ClassifierSource), flags), model.spec
+    settings, spec = _settings((Solver, Guidance, ClassifierSource), flags), _spec_of(model)
     models.check_generator(spec, "This")
     start = None if noise is None else _noise(noise, spec, count)
-    count = int(count) if start is None else len(start)
-    if count < 1 or (batch_size is not None and batch_size < 1):
+    count = operator.index(count) if start is None else len(start)
+    if count < 1 or (batch_size or 1) < 1:
         raise UserError("count and batch_size must be at least 1.")
     held = 2 * 4 * count * math.prod(spec.picture_shape)
     limits.check_memory(held, limits.host_memory(), f"{count:,} samples", "Ask for fewer at once.")
-    batch = int(batch_for(spec, model.device, batch_size, count))
+    batch = int(batch_for(spec, model.device, batch_size or None, count))
     plan = sample_plan.sampling(settings, spec)
     guided = models.guided(settings, plan, model, Runtime())
     plan.usage.report(settings)
@@ -99,6 +99,7 @@ def sample(
     image = None
     if condition is not None:
         image = items.pictures(condition, "condition", spec.image_size, spec.cond_channels)
+        items.check_scaled(image.numpy(), "condition")
     cond = conditions.asked(model, labels, vector, image, extra)
 
     def work(ids: range) -> Tensor:
@@ -124,7 +125,7 @@ def edit(
 
     `mask` is true where inpainting repaints. Interpolation runs between consecutive images.
     """
-    settings, spec = Settings.typed((Edit,), {"task": task, **flags}), model.spec
+    settings, spec = Settings.typed((Edit,), {"task": task, **flags}), _spec_of(model)
     options, usage = sample_plan.edit(settings, spec)
     usage.report(settings)
     if mask is not None and "mask" in usage.idle:
@@ -144,7 +145,7 @@ def edit(
         raise UserError("Interpolation needs two pictures. Give both as images.")
     labels = None if label is None else labels_for(spec, _names(label), 0, ids)
     cond = conditions.asked(model, labels, vector, extra=extra).in_turn(ids).to(model.device)
-    repaint = None if mask is None else _mask(mask, spec).to(model.device)
+    repaint = None if mask is None else _mask(mask, spec, len(x)).to(model.device)
     return editing.edit(model, x.to(model.device), options, ids, cond, repaint).cpu()
 
 
@@ -162,8 +163,7 @@ def train(
     cm's, or maps a Spec to a module with `forward(x, t, y)`. `objective` maps a Model to an
     Objective.
     """
-    if isinstance(network, str):
-        flags["network"], network = network, None
+    network = _factory(network, flags)
     settings = _settings(GROUPS, flags)
     if data is not None and settings["data_dir"]:
         raise UserError("Give data or data_dir, not both.")
@@ -198,11 +198,27 @@ def _settings(groups: Sequence[type], values: dict[str, Any]) -> Settings:
     return settings
 
 
+def _factory(network: NetworkFactory | str | None, flags: dict[str, Any]) -> NetworkFactory | None:
+    """A network's name is no factory, and joins the flags."""
+    if isinstance(network, str):
+        flags["network"] = network
+        return None
+    if isinstance(network, torch.nn.Module):
+        raise UserError("network is a module. Give its class, or a function from a Spec to it.")
+    return network
+
+
+def _spec_of(model: Model) -> Spec:
+    if isinstance(model, str | os.PathLike):
+        raise UserError("model is a path. Give cm.load(path).")
+    return model.spec
+
+
 def _names(label: Label) -> list[str]:
     values = label.tolist() if isinstance(label, Tensor | np.ndarray) else label
     if values is None:
         return []
-    several = isinstance(values, Sequence) and not isinstance(values, str)
+    several = isinstance(values, Iterable) and not isinstance(values, str)
     return [spell(value) for value in (values if several else [values])]
 
 
@@ -216,13 +232,23 @@ def _noise(noise: Any, spec: Spec, count: int) -> Tensor:
     return found
 
 
-def _mask(mask: Any, spec: Spec) -> Tensor:
-    if isinstance(mask, Image.Image):
-        return items.pictures(mask, "mask", spec.image_size, 1) > 0
+def _mask(mask: Any, spec: Spec, count: int) -> Tensor:
+    """One that broadcasts to the images."""
+    first = mask[0] if isinstance(mask, list) and mask else mask
+    if isinstance(first, Image.Image):
+        mask = items.pictures(mask, "mask", spec.image_size, 1) > 0
     found = torch.tensor(items.array(mask, "mask")).bool()
-    if any(
-        side not in (1, size)
-        for side, size in zip(found.shape[::-1], spec.image_size[::-1], strict=False)
-    ):
-        raise UserError(f"mask has shape {list(found.shape)}. Give one of the images' size.")
+    if found.ndim == 3 and len(found) == count != spec.channels:
+        found = found[:, None]
+    elif found.ndim == 3 and len(found) == count > 1:
+        log.notice(
+            "mask is read as one for each channel. Give [B, 1, H, W] for one for each image."
+        )
+    whole = (count, *spec.picture_shape)
+    sides = zip(found.shape[::-1], whole[::-1], strict=False)
+    if found.ndim > len(whole) or any(side not in (1, size) for side, size in sides):
+        raise UserError(
+            f"mask has shape {list(found.shape)}. Give {list(spec.image_size)}, or one such "
+            "for each image."
+        )
     return found

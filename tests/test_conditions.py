@@ -1,6 +1,7 @@
 """Dict items, vectors, condition images, other tensors, and the types that people pass."""
 
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ import torch
 from PIL import Image
 
 import cm
+from cm.data import items
 from tests import support
 from tests.support import TINY, cli, copy_step, difference, picture, samples
 
@@ -147,6 +149,11 @@ def test_pil_images_of_any_size_are_fitted():
         ([{"image": BLANK, "vector": [1]}, {"image": BLANK}], "has 'vector'"),
         ([{"image": BLANK, "vector": [1]}, {"image": BLANK, "vector": [1, 2]}], "one shape"),
         ([{"image": BLANK, "vector": [np.nan]}], "NaN"),
+        ([{"image": BLANK, "vector": [1e300]}], "infinity, in float32"),
+        ([{"image": BLANK, "condition": BLANK + 255}], "condition of item 0 reaches 255"),
+        (["a.png"], "PIL.Image.open"),
+        (torch.zeros(2, 3, 0, 0), r"shape \[3, 0, 0\]"),
+        ({"train": [BLANK]}, "one split"),
         (torch.randn(8, 4, 8, 8, generator=torch.Generator().manual_seed(0)), "far outside"),
         ([torch.zeros(8, 8, 3)], r"shape \[C, H, W\]"),
         (iter([BLANK]), "needs a length"),
@@ -168,3 +175,63 @@ def test_given_noise_replaces_the_first_draw(trained):
             cm.sample(model, **wrong)
     with pytest.raises(cm.UserError, match="without vectors"):
         cm.sample(model, vector=[1.0])
+
+
+def test_pixels_with_transparency_are_read_as_their_picture_is():
+    for mode in ("RGBA", "LA"):
+        image = picture().convert(mode)
+        image.putalpha(picture(1, channels=1))
+        expected = items.pictures(image, "image")
+        assert torch.equal(items.pictures(np.asarray(image), "image"), expected)
+        assert expected.shape == (1, len(mode) - 1, 8, 8)
+
+
+def test_pil_conditions_of_any_size_and_mode_are_fitted():
+    conditions = [picture(0, (9, 9), channels=1), picture(1, (20, 30))]
+    model = cm.load(cm.train(data=[{"image": BLANK, "condition": c} for c in conditions], **SHORT))
+    assert model.spec.cond_channels == 3
+    with pytest.raises(cm.UserError, match="condition reaches 255"):
+        cm.sample(model, condition=torch.full((3, 8, 8), 255.0))
+
+
+def test_a_hugging_face_data_set_names_its_classes():
+    datasets = pytest.importorskip("datasets")
+    data = datasets.Dataset.from_dict({"image": [picture(0), picture(1)], "label": [0, 1]})
+    data = data.cast_column("label", datasets.ClassLabel(names=["cat", "dog", "eel"]))
+    assert cm.load(cm.train(data=data, **SHORT)).spec.labels == ("cat", "dog", "eel")
+
+
+def test_items_may_come_from_a_dict_and_unread_labels_may_be_missing():
+    cm.train(data=[BLANK, BLANK + 1], out_dir="list", **SHORT)
+    cm.train(data={0: BLANK, 1: (BLANK + 1, 3)}, class_cond=False, out_dir="dict", **SHORT)
+    assert difference("list/model000002.pt", "dict/model000002.pt") == 0
+
+
+def test_labels_come_from_any_iterable_and_a_batch_size_of_zero_is_the_default(trained):
+    model = cm.load(trained())
+    expected = cm.sample(model, 2, label=[1, 0])
+    for label in (iter([1, 0]), {"1": 5, "0": 5}.keys()):
+        assert torch.equal(cm.sample(model, 2, label=label, batch_size=0), expected)
+
+
+def test_each_image_may_have_its_own_mask(trained):
+    model, masks = cm.load(trained()), np.stack([np.eye(8, dtype=bool), np.eye(8, k=1, dtype=bool)])
+    images = torch.zeros(2, 1, 8, 8)
+    for given in (masks, masks[:, None], [Image.fromarray(mask) for mask in masks]):
+        edited = cm.edit(model, images, "inpaint", mask=given, label=1, steps=2)
+        assert np.array_equal(edited[:, 0] != 0, masks)
+    with pytest.raises(cm.UserError, match="mask has shape"):
+        cm.edit(model, images, "inpaint", mask=np.ones((5, 1, 8, 8)), label=1)
+
+
+def test_arguments_of_the_wrong_kind_are_named(trained):
+    own = cm.Model(replace(cm.load(trained()).spec, network="custom"), Offset)
+    for call, message in [
+        (lambda: cm.sample(trained()), "cm.load"),
+        (lambda: cm.train(network=Offset(None)), "its class"),
+        (lambda: cm.sample(own, extra=[1.0]), "dict of rows"),
+        (lambda: cm.sample(own, extra={"offset": []}), "at least one row"),
+        (lambda: cm.save_grid(None, "grid.png"), "NoneType"),
+    ]:
+        with pytest.raises(cm.UserError, match=message):
+            call()

@@ -18,7 +18,6 @@ from cm.errors import UserError
 from cm.flags import Size
 
 _PROBED = 64
-_LARGEST = 16
 _TAKEN = ("x", "y", "sigma", "has_vector")
 SizeChoice = Callable[[Size, bool], Size]
 """From the median size of PIL images, and whether all have it, to the size to train at."""
@@ -28,17 +27,9 @@ class Adapter(Dataset):
     """All ranks must construct it. `far_outside` is true if the values don't look like pictures."""
 
     def __init__(self, items: Any, data: Data, choose_size: SizeChoice) -> None:
-        if not (hasattr(items, "__len__") and hasattr(items, "__getitem__")) or isinstance(
-            items, torch.utils.data.IterableDataset | Mapping | str
-        ):
-            raise UserError(
-                f"data is a {type(items).__name__}, but exact resuming needs a length and items by "
-                "number. Give a list or a map-style data set; for a DataLoader, its .dataset, and "
-                "for a folder, data_dir=."
-            )
-        if not len(items):
-            raise UserError("The data set is empty.")
+        _check_numbered(items)
         self._items, self._flip = items, data.random_flip
+        self._optional = {"label"} if data.class_cond is False else set()
         self._keys = set(reading.parts(items[0], "Item 0"))
         if taken := [key for key in self._keys if key in _TAKEN or not isinstance(key, str)]:
             raise UserError(
@@ -74,8 +65,8 @@ class Adapter(Dataset):
 
     def _parts(self, index: int) -> Mapping[str, Any]:
         parts = reading.parts(self._items[index], f"Item {index}")
-        if set(parts) != self._keys:
-            odd = ", ".join(map(repr, sorted(set(parts) ^ self._keys, key=str)))
+        if unshared := (set(parts) ^ self._keys) - self._optional:
+            odd = ", ".join(map(repr, sorted(unshared, key=str)))
             raise UserError(f"Only one of items 0 and {index} has {odd}. Give all the same parts.")
         return parts
 
@@ -87,7 +78,7 @@ class Adapter(Dataset):
             return ()
         if "label" not in self._keys:
             raise UserError("class_cond=True needs labels. Return (image, label) from the data.")
-        if names := tuple(map(str, getattr(self._items, "classes", ()))):
+        if names := _stated_names(self._items):
             return names
         if data.num_classes:
             return tuple(map(str, range(data.num_classes)))
@@ -102,20 +93,29 @@ class Adapter(Dataset):
             raise UserError(f"The labels reach {count - 1}. Number the classes from 0.")
         return tuple(map(str, range(max(count, 1))))
 
-    def _fit(self, spread: list[int], choose_size: SizeChoice) -> tuple[Size | None, int]:
-        """The size and the channels that PIL images are brought to."""
-        if not isinstance(self._parts(0)["image"], Image.Image):
-            return None, 0
-        shapes = [reading.picture(self._parts(i)["image"], f"Item {i}").shape for i in spread]
-        _, height, width = np.median(shapes, axis=0).astype(int).tolist()
-        uniform = len({shape[1:] for shape in shapes}) == 1
-        return choose_size(Size(height, width), uniform), max(shape[0] for shape in shapes)
+    def _fit(self, spread: list[int], choose_size: SizeChoice) -> tuple[Size, dict[str, int]]:
+        """The size that PIL images are brought to, and their channels under each key."""
+        first, channels = self._parts(0), {}
+        size = Size(*reading.picture(first["image"], "The image of item 0").shape[1:])
+        for key in ("image", "condition"):
+            if not isinstance(first.get(key), Image.Image):
+                continue
+            shapes = [reading.picture(self._parts(i)[key], f"Item {i}").shape for i in spread]
+            channels[key] = max(shape[0] for shape in shapes)
+            if key == "image":
+                _, height, width = np.median(shapes, axis=0).astype(int).tolist()
+                size = choose_size(Size(height, width), len({shape[1:] for shape in shapes}) == 1)
+        return size, channels
+
+    def _picture(self, parts: Mapping[str, Any], key: str, index: int) -> reading.Floats:
+        where = f"The {key} of item {index}"
+        x = reading.picture(parts[key], where, self._size, self._channels.get(key, 0))
+        reading.check_scaled(x, where)
+        return x
 
     def example(self, index: int, draws: Draws) -> Example:
         parts, item = self._parts(index), f"item {index}"
-        x = reading.picture(parts["image"], f"The image of {item}", self._size, self._channels)
-        if (peak := np.abs(x).max()) > _LARGEST:
-            raise UserError(f"Item {index} reaches {peak:g}. Scale it to [-1, 1].")
+        x = self._picture(parts, "image", index)
         y = self._label(parts, index) if self._names else -1
         if self._names and not 0 <= y < len(self._names):
             raise UserError(f"Item {index} has label {y}, outside its {len(self._names)} classes.")
@@ -125,8 +125,7 @@ class Adapter(Dataset):
 
         image = vector = None
         if "condition" in parts:
-            where = f"The condition of {item}"
-            image = flipped(reading.picture(parts["condition"], where, self._size))
+            image = flipped(self._picture(parts, "condition", index))
         if "vector" in parts:
             vector = reading.array(parts["vector"], f"The vector of {item}")
             vector = vector.astype(np.float32).reshape(-1)
@@ -147,6 +146,37 @@ class Adapter(Dataset):
                     f"The {name} of item {index} has shape {list(values.shape)}, and that of "
                     f"item 0 {list(self._shapes[name])}. Give all one shape."
                 )
+
+
+def _check_numbered(items: Any) -> None:
+    kind = type(items).__name__
+    indexed = hasattr(items, "__len__") and hasattr(items, "__getitem__")
+    if not indexed or isinstance(items, torch.utils.data.IterableDataset | str):
+        raise UserError(
+            f"data is a {kind}, but exact resuming needs a length and items by number. Give a "
+            "list or a map-style data set; for a DataLoader, its .dataset, and for a folder, "
+            "data_dir=."
+        )
+    if not len(items):
+        raise UserError("The data set is empty.")
+    # Splits and tables have a length too, but their keys are names.
+    try:
+        items[0]
+    except KeyError as error:
+        if not hasattr(items, "keys"):
+            raise
+        raise UserError(
+            f"data is a {kind} that has no item 0. Give one split of it, or a list with an item "
+            "for each picture."
+        ) from error
+
+
+def _stated_names(items: Any) -> tuple[str, ...]:
+    """Of the classes, where torchvision's data sets and Hugging Face's keep them."""
+    names = getattr(items, "classes", None)
+    if names is None and isinstance(features := getattr(items, "features", None), Mapping):
+        names = getattr(features.get("label"), "names", None)
+    return () if names is None else tuple(map(str, names))
 
 
 def unread(key: str) -> UserError:

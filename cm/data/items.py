@@ -1,6 +1,7 @@
 """One item of a researcher's own data set, or one argument, in whatever type it came."""
 
-from collections.abc import Mapping
+import os
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from cm.errors import UserError
 from cm.flags import Size
 
 KEYS = ("image", "label", "vector", "condition")
+_LARGEST = 16
 Floats = NDArray[np.float32]
 
 
@@ -43,9 +45,12 @@ def array(value: Any, where: str) -> NDArray[Any]:
         found = np.asarray(None)
     if found.dtype.kind not in "biuf":
         raise UserError(f"{where} is a {type(value).__name__}. Give numbers, or leave it out.")
+    if found.dtype.kind == "f":
+        with np.errstate(over="ignore"):
+            found = found.astype(np.float32, copy=False)
     if not np.isfinite(found).all():
-        raise UserError(f"{where} holds NaN or infinity. Give finite numbers.")
-    return found.astype(np.float32, copy=False) if found.dtype.kind == "f" else found
+        raise UserError(f"{where} holds NaN or infinity, in float32. Give finite numbers.")
+    return found
 
 
 def label(value: Any, where: str) -> int:
@@ -64,31 +69,46 @@ def picture(value: Any, where: str, size: Size | None = None, channels: int = 0)
         pixels = decode.clean(value, where)
         pixels = decode.fit(pixels, size) if size else pixels
         return decode.signed(decode.with_channels(pixels, channels or pixels.shape[2], where))
+    if isinstance(value, str | os.PathLike):
+        raise UserError(f"{where} is a path. Open it with PIL.Image.open.")
     x = array(value, where)
     x = x[None] if x.ndim == 2 else x
-    channels_last = x.ndim == 3 and x.shape[2] in (1, 3) and x.shape[0] > 4
-    if x.ndim == 3 and x.dtype == np.uint8:
-        return decode.signed(x if channels_last else np.moveaxis(x, 0, -1))
-    if x.ndim != 3 or x.dtype != np.float32 or (channels_last and x.shape[2] == 3):
-        raise UserError(
-            f"{where} is {x.dtype} of shape {list(x.shape)}. Give a PIL image, uint8 pixels, or "
-            "floats in [-1, 1] of shape [C, H, W]."
-        )
-    return x
+    if x.ndim == 3 and x.size:
+        channels_last = x.shape[2] <= 4 < x.shape[0]
+        if x.dtype == np.uint8 and channels_last:
+            has_alpha = x.shape[2] in (2, 4)
+            return decode.signed(decode.clean(Image.fromarray(x), where) if has_alpha else x)
+        if x.dtype == np.uint8:
+            return decode.signed(np.moveaxis(x, 0, -1))
+        if x.dtype == np.float32 and not (channels_last and x.shape[2] == 3):
+            return x
+    raise UserError(
+        f"{where} is {x.dtype} of shape {list(x.shape)}. Give a PIL image, uint8 pixels, or "
+        "floats in [-1, 1] of shape [C, H, W]."
+    )
 
 
 def pictures(values: Any, name: str, size: Size | None = None, channels: int = 0) -> torch.Tensor:
     """[B, C, H, W], from a batch, a list of pictures or a single one."""
-    single = isinstance(values, Image.Image) or _is_one_picture(values)
-    rows = [picture(value, name, size, channels) for value in ([values] if single else values)]
+    several = values if _is_several(values) else [values]
+    rows = [picture(value, name, size, channels) for value in several]
     if len({row.shape for row in rows}) != 1:
         raise UserError(f"{name} must hold at least one picture, and all of one shape.")
     return torch.from_numpy(np.stack(rows))
 
 
-def _is_one_picture(values: Any) -> bool:
-    shape: tuple[int, ...] = getattr(values, "shape", ())
-    return len(shape) == 2 or (len(shape) == 3 and (shape[0] in (1, 3) or shape[2] in (1, 3)))
+def _is_several(values: Any) -> bool:
+    if not isinstance(values, np.ndarray | torch.Tensor):
+        return isinstance(values, Iterable) and not isinstance(values, str)
+    if values.ndim == 3:  # one picture with its channels, or several grey ones
+        return values.shape[0] not in (1, 3) and values.shape[2] > 4
+    return values.ndim > 3
+
+
+def check_scaled(x: Floats, where: str) -> None:
+    """Refuse floats that are still on the scale of 0 to 255."""
+    if (peak := np.abs(x).max()) > _LARGEST:
+        raise UserError(f"{where} reaches {peak:g}. Scale it to [-1, 1].")
 
 
 def is_far_outside(x: Floats) -> bool:

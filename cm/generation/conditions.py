@@ -21,11 +21,15 @@ def asked(
     extra: Mapping[str, Any] | None = None,
 ) -> Condition:
     """`vector` is one vector or several. Each tensor of `extra` has a row for each sample."""
+    if not isinstance(extra, Mapping | None):
+        raise UserError('extra is a dict of rows, by name. Give extra={"key": rows}.')
     tensors = {}
     for name, values in (extra or {}).items():
         if not model.takes(name) or name in ("vector", "has_vector"):
             raise UserError(f"This model's network takes no extra {name!r}. Leave it out.")
         tensors[name] = torch.atleast_1d(torch.tensor(items.array(values, f"extra[{name!r}]")))
+        if not len(tensors[name]):
+            raise UserError(f"extra[{name!r}] is empty. Give at least one row.")
     if image is not None and image.shape[1] != model.spec.cond_channels:
         raise UserError(
             f"The condition has {image.shape[1]} channel(s), and this model takes "
