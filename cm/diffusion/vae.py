@@ -12,11 +12,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cm import limits, records
 from cm.diffusion.codecs import Codec
 from cm.diffusion.options import Spec
 from cm.errors import UserError, first_line, require
 
 _PIXELS_AT_ONCE = 2**19  # an image's activations take about 3 kB a pixel
+_FIELDS = {
+    "layers_per_block": int,
+    "scaling_factor": float,
+    "shift_factor": float | None,
+    "latents_mean": list[float] | None,
+    "latents_std": list[float] | None,
+}
 
 
 @dataclass(frozen=True)
@@ -118,13 +126,16 @@ def _read(name: str) -> Any:
     diffusers = require("diffusers", "diffusers", "A model of latents")
     diffusers.logging.set_verbosity_error()
     importlib.import_module("huggingface_hub.utils").disable_progress_bars()
-    path, faults = os.path.expanduser(name), []
+    path = os.path.expanduser(name)
+    faults: list[str] = []
     for subfolder in (None, "vae") if not os.path.isfile(path) else ():
         try:
             with warnings.catch_warnings(action="ignore"), torch.random.fork_rng([]):
                 config = diffusers.AutoencoderKL.load_config(path, subfolder=subfolder)
+                faults.clear()  # a fault of the VAE itself says more than where it was not
                 if (kind := config.get("_class_name")) != "AutoencoderKL":
                     raise ValueError(f"it is a {kind}")
+                _check_config(diffusers.AutoencoderKL, config)
                 net, report = diffusers.AutoencoderKL.from_pretrained(
                     path, subfolder=subfolder, output_loading_info=True, low_cpu_mem_usage=False
                 )
@@ -138,3 +149,22 @@ def _read(name: str) -> Any:
         "--vae the folder or the Hub name of a diffusers AutoencoderKL, such as "
         "stabilityai/sd-vae-ft-mse."
     )
+
+
+def _check_config(kind: Any, config: dict[str, Any]) -> None:
+    """Raises ValueError, before the memory for a network is taken."""
+    records.check(config, {}, _FIELDS)
+    levels, blocks = len(config.get("block_out_channels", ())), config.get("layers_per_block", 1)
+    levels = max(levels, *(len(config.get(f"{way}_block_types", ())) for way in ("down", "up")))
+    if levels > limits.LEVELS or blocks > limits.BLOCKS:
+        raise ValueError(f"it has over {limits.LEVELS} levels or {limits.BLOCKS} layers in each")
+    with torch.device("meta"):
+        net = kind.from_config(config)
+    needed = 4 * sum(param.numel() for param in net.parameters())
+    if needed > limits.host_memory():
+        raise ValueError(f"it would take {limits.amount(needed)} of memory")
+    for name in ("latents_mean", "latents_std"):
+        if len(config.get(name) or ()) not in (0, 1, net.config.latent_channels):
+            raise ValueError(f"its {name} has not one value for each channel")
+    if not net.config.scaling_factor or 0 in (net.config.latents_std or ()):
+        raise ValueError("it scales its latents by zero")

@@ -171,3 +171,17 @@ def test_a_file_that_could_be_either_is_asked_about_and_then_teaches():
     flags = {"prediction": "v", "num_heads": 2, "vae": "vae", "data_dir": pets, "out_dir": "run"}
     cli("image_train", teacher_model_path="mine.pt", **flags | RUN).ok()
     assert cm.load("run").spec.kind == "consistency"
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"pos_embed": torch.zeros(1)},
+        {"x_embedder.proj.weight": torch.zeros(32, 4, 0, 0)},
+        {"final_layer.linear.bias": torch.zeros(3)},
+        {"blocks.0.attn.qkv.bias": 3},
+    ],
+)
+def test_a_malformed_file_is_refused(change):
+    torch.save(theirs().state_dict() | change, "mine.pt")
+    cli("image_sample", model_path="mine.pt", prediction="v", num_heads=2).refused("mine.pt")

@@ -14,7 +14,7 @@ from cm.checkpoints.stated_flags import Stated
 from cm.checkpoints.weights import Weights
 from cm.diffusion import vae
 from cm.diffusion.options import Spec
-from cm.errors import UserError
+from cm.errors import UserError, parsing
 from cm.flags import Size, flags_of
 from cm.methods.table import METHODS
 from cm.networks.dit import TIME_FEATURES
@@ -23,6 +23,7 @@ from cm.networks.table import NETWORKS
 
 _NETWORK = "dit"
 _THEIR_VAE = "stabilityai/sd-vae-ft-mse"
+_WHOLE = "Give the whole, unmodified file of DiT or SiT."
 _SIT_TOP = 999.0  # t = 0.999, because t = 1 is an infinite sigma
 _STATABLE = [name for name, item in flags_of(Spec).items() if "discrete" in item.only]
 
@@ -41,12 +42,11 @@ def tensors_of(state: Any) -> dict[str, Tensor] | None:
 def read(tensors: dict[str, Tensor], arguments: Any, stated: Stated, path: str) -> Weights:
     """`arguments` are the trainer's, if the file has them."""
     is_sit = _is_sit(arguments, stated, path)
-    try:
+    with parsing(path, _WHOLE):
+        if others := [key for key, value in tensors.items() if not isinstance(value, Tensor)]:
+            raise ValueError(f"{others[0]} is no tensor")
         fields = _revealed(tensors)
-    except (KeyError, ValueError) as error:
-        raise UserError(
-            f"{path} lacks tensors of DiT and SiT (such as {error}). Give the whole file."
-        ) from error
+        tensors = _as_our_flow(tensors, fields) if is_sit else tensors
     fields["num_heads"] = stated.get("num_heads") or _heads(fields["width"], path)
     if stated.get("vae") or fields["channels"] == 4:
         if not stated.get("vae"):
@@ -55,7 +55,6 @@ def read(tensors: dict[str, Tensor], arguments: Any, stated: Stated, path: str) 
         side = fields["image_size"].height * latent["latent_factor"]
         fields |= latent | {"image_size": Size(side, side), "channels": 3}
     if is_sit:
-        tensors = _as_our_flow(tensors, fields)
         fields |= {"flow": True, "prediction": "v", "learn_sigma": False}
     usual: dict[str, Any] = {"sigma_max": _SIT_TOP} if is_sit else {"discrete": True}
     known = {name: value for name, value in stated.items() if name in _STATABLE}
