@@ -136,7 +136,7 @@ def test_the_other_jobs_and_own_networks_work_on_latents():
     run = cm.train(network=Perceptron, vae="vae", total_training_steps=2)  # the demo is grey
     assert cm.sample(cm.load(run, network=Perceptron), 2).shape == (2, 1, 8, 8)
     train(out_dir="model", training_mode="edm", **LATENT)
-    train("classifier_train", out_dir="judge", random_crop=False, num_classes=2, **LATENT)
+    train("classifier_train", out_dir="judge", num_classes=2, **LATENT)
     train(
         "super_res_train",
         out_dir="up",
@@ -186,3 +186,19 @@ def test_what_latents_cannot_do_is_refused(trained):
     train(out_dir="run", training_mode="ddpm", **LATENT)
     cli("image_nll", model_path="run", data_dir="pets").refused("pixels")
     cli("convert", model_path="run", to="openai", out="x.pt").refused("latent")
+
+
+@pytest.mark.parametrize(
+    "change, message",
+    [
+        ({"block_out_channels": [10**6, 10**6]}, "of memory"),
+        ({"layers_per_block": 10**6}, "128 layers"),
+        ({"scaling_factor": "large"}, "scaling_factor"),
+        ({"scaling_factor": 0}, "by zero"),
+        ({"latents_mean": [1.0, 2.0]}, "latents_mean"),
+    ],
+)
+def test_a_vaes_config_is_checked_before_it_is_built(change, message):
+    path = Path("vae/config.json")
+    path.write_text(json.dumps(json.loads(path.read_text()) | change))
+    attempt(**LATENT | {"vae": "."}).refused("cannot be loaded", message)  # as a pipeline's

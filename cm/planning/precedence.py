@@ -51,6 +51,8 @@ def settle(typed: Settings, command: TrainCommand, facts: Facts) -> Settings:
     # --lr_anneal_steps sets the length above a preset.
     if annealed_steps(settings):
         settings = settings.then(COMMAND, {"total_training_steps": annealed_steps(settings)})
+    if settings["vae"]:  # latents are encoded once, so a family's cropping cannot apply
+        settings = settings.then(DATA, {"random_crop": False})
     # The sizes in presets and families are those of the default network.
     other = networks.SHAPE_FLAGS if settings["network"] != networks.DEFAULT else frozenset()
     for origin, values in (
@@ -72,7 +74,9 @@ def settle(typed: Settings, command: TrainCommand, facts: Facts) -> Settings:
     if settings["vae"]:
         settings = settings.then(DATA, _for_latents(settings))
     settings = _sized(settings, command, facts, facts.data)
-    return settings if command.recipe else _of_method(settings, facts, facts.data, lineage)
+    if command.recipe:
+        return _of_form(settings)
+    return _of_method(settings, facts, facts.data, lineage)
 
 
 def lineage_of(settings: Settings, command: TrainCommand, record: Mapping[str, Any]) -> Lineage:
@@ -172,6 +176,16 @@ def _sized(settings: Settings, command: TrainCommand, facts: Facts, data: DataFa
     settings = settings.then(SIZING, sizing.run_length(settings, data.count, facts.on_gpu))
     settings = settings.then(SIZING, sizing.optimization(settings, network, pretrained))
     return settings.then(SIZING, {"microbatch": "auto"} if math.prod(size) > 32 * 32 else {})
+
+
+def _of_form(settings: Settings) -> Settings:
+    """Under another objective, --training_mode still says what the network predicts."""
+    method = METHODS[settings["training_mode"]]
+    if not method.form:
+        return settings
+    recipe = method.load()(settings.options(method.groups))
+    steps = settings["total_training_steps"]
+    return settings.then(SIZING, recipe.derived(steps, False, settings.given))
 
 
 def _of_method(settings: Settings, facts: Facts, data: DataFacts, lineage: Lineage) -> Settings:

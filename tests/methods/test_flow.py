@@ -15,7 +15,7 @@ from cm.flags import Size
 from cm.methods.table import METHODS
 from cm.rng import Rng
 from tests.methods.test_learning import STD, gain, learn
-from tests.support import attempt, cli, random_model
+from tests.support import TINY, attempt, cli, random_model
 from tests.vectors import recipe_for
 
 FEW_STEP = [name for name, method in METHODS.items() if method.kind != "diffusion"]
@@ -110,3 +110,13 @@ def test_what_a_flow_cannot_do_is_refused(trained):
         cli("convert", model_path=trained(training_mode="flow"), to=layout, out="x").refused(
             "cannot"
         )
+
+
+def test_your_own_objective_can_train_a_flow():
+    class Own(cm.Objective):
+        def forward(self, batch, rng, step):
+            x0 = self.model.denoise(batch.x, rng.uniform("sigma"), batch.cond).x0
+            return {"loss": x0.square().mean((1, 2, 3))}
+
+    spec = cm.load(cm.train(objective=Own, training_mode="flow", **TINY)).spec
+    assert (spec.form, spec.prediction) == ("flow", "v")
