@@ -1,6 +1,7 @@
 """What an objective holds in plain attributes, beyond its modules, parameters and buffers."""
 
 import dataclasses
+import enum
 import io
 from collections import deque
 from collections.abc import Iterator
@@ -11,14 +12,19 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from cm import log, records
 from cm.diffusion.model import Model
-from cm.errors import UserError
+from cm.errors import parsing
 
 _OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 _PLAIN = (type(None), bool, int, float, str, bytes)
 _SEQUENCES = {kind.__name__: kind for kind in (list, tuple, set, deque)}
 Packed = tuple[str, Any]
 """The kind of a value, and its contents in types that torch loads without running code."""
+
+
+class _NoPlace(Exception):
+    """A value that only code could make, where the constructor has made none."""
 
 
 class HeldState:
@@ -42,10 +48,18 @@ class HeldState:
         return torch.frombuffer(bytearray(file.getvalue()), dtype=torch.uint8)
 
     def restore(self, saved: Tensor, device: torch.device) -> None:
-        for path, packed in torch.load(io.BytesIO(saved.numpy().data), weights_only=True).items():
+        with parsing("The objective's state in the checkpoint", records.RESTORE):
+            changed = dict(torch.load(io.BytesIO(saved.numpy().data), weights_only=True))
+        for path, packed in changed.items():
             owner, _, name = path.rpartition(".")
             module = self._objective.get_submodule(owner)
-            setattr(module, name, _unpack(packed, getattr(module, name, None), device))
+            try:
+                setattr(module, name, _unpack(packed, getattr(module, name, None), device))
+            except _NoPlace:
+                log.warn(
+                    f"the objective's {path.lstrip('.')} holds an object that its constructor does "
+                    "not make, so it starts afresh. To keep it, make that object in __init__."
+                )
 
     def _attributes(self) -> Iterator[tuple[str, Any]]:
         models: tuple[str, ...] = ()
@@ -59,12 +73,17 @@ class HeldState:
                     if name not in _OF_EVERY_MODULE:
                         yield f"{prefix}.{name}", value
 
-    def _pack(self, value: Any) -> Packed:
+    def _pack(self, value: Any, inside: tuple[int, ...] = ()) -> Packed:
+        """`inside` are the ids of the containers around it, to which it may refer back."""
+
+        def pack(part: Any) -> Packed:
+            return self._pack(part, (*inside, id(value)))
+
         if isinstance(value, np.generic):
             value = value.item()
         if type(value) in _PLAIN:
             return "plain", value
-        if id(value) in self._registered:
+        if id(value) in self._registered or id(value) in inside:
             return "other", None
         if isinstance(value, Tensor):
             return "host" if value.is_cpu else "device", _copied(value)
@@ -73,23 +92,31 @@ class HeldState:
         if isinstance(value, torch.Generator):
             return "generator", value.get_state()
         if hasattr(value, "load_state_dict") and not isinstance(value, type):
-            return "state", self._pack(value.state_dict())
+            return "state", pack(value.state_dict())
         if isinstance(value, dict):
-            return "dict", [(self._pack(key), self._pack(item)) for key, item in value.items()]
+            return "dict", [(pack(key), pack(item)) for key, item in value.items()]
         if type(value) in _SEQUENCES.values():
-            return type(value).__name__, [self._pack(item) for item in value]
-        if _is_record(value):
-            return "record", self._pack(vars(value))
+            return type(value).__name__, [pack(item) for item in value]
+        if type(value) is SimpleNamespace:
+            return "namespace", pack(vars(value))
+        if self._is_record(value):
+            return "record", pack(vars(value))
         return "other", None
+
+    def _is_record(self, value: Any) -> bool:
+        """A dataclass, or a helper from the user's own code. A library's objects may be vast."""
+        if not hasattr(value, "__dict__") or isinstance(value, type | enum.Enum):
+            return False
+        is_helper = _package(value) == _package(self._objective) != _package(self)
+        return is_helper or dataclasses.is_dataclass(value)
+
+
+def _package(value: Any) -> str:
+    return type(value).__module__.partition(".")[0]
 
 
 def _copied(tensor: Tensor) -> Tensor | None:
     return None if tensor.is_meta else tensor.detach().to("cpu", copy=True)
-
-
-def _is_record(value: Any) -> bool:
-    is_one = isinstance(value, SimpleNamespace) or dataclasses.is_dataclass(value)
-    return is_one and hasattr(value, "__dict__") and not isinstance(value, type)
 
 
 def _same(a: Any, b: Any) -> bool:
@@ -130,15 +157,14 @@ def _unpack(packed: Packed, now: Any, device: torch.device) -> Any:
             if kind == "deque"
             else _SEQUENCES[kind](items)
         )
-    if now is None and kind != "other":
-        raise UserError(
-            "The objective made an object with state after its constructor had ended, so that "
-            "state cannot be restored. Make the object in __init__."
-        )
+    if now is None and kind == "namespace":
+        now = SimpleNamespace()
+    if now is None:
+        raise _NoPlace
     if kind == "generator":
         now.set_state(contents)
     elif kind == "state":
         now.load_state_dict(_unpack(contents, now.state_dict(), device))
-    elif kind == "record":
+    elif kind in ("namespace", "record"):
         _unpack(contents, vars(now), device)
     return now

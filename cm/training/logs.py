@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import math
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
@@ -110,21 +111,9 @@ class RunLog:
         """Its rows, also as a spreadsheet saves them. If some are unreadable, a copy is kept."""
         if not os.path.exists(path := self._path("progress", "csv")):
             return []
-        text, faults = storage.read(path).decode("utf-8-sig", errors="replace"), 0
-        rows: list[Row] = []
-        header = text.partition("\n")[0]
-        reader = csv.DictReader(
-            io.StringIO(text, newline=""), delimiter=max(",;\t", key=header.count)
-        )
-        try:
-            for row in reader:
-                if None in row or _step_of(row) is None:
-                    faults += 1
-                else:
-                    rows.append(row)
-        except csv.Error:
-            faults += 1
-        if faults or "\ufffd" in text or (text.strip() and "step" not in (reader.fieldnames or ())):
+        text = storage.read(path).decode("utf-8-sig", errors="replace")
+        rows, understood = _rows_of(text)
+        if not understood or "\ufffd" in text:
             place = run_folder.copy_aside(self._local, [self._name("progress", "csv")])
             log.warn(f"{path} has lines that are not cm's. The file as it was is in {place}.")
         return rows
@@ -137,9 +126,40 @@ class RunLog:
         storage.write(self._path("progress", "csv"), text.getvalue().encode())
 
 
+def _rows_of(text: str) -> tuple[list[Row], bool]:
+    """The rows under the header, and whether those are all that the text holds.
+
+    Each line is read alone, so that an unclosed quote cannot swallow the rows after it.
+    """
+    header: list[str] = []
+    rows: list[Row] = []
+    understood, delimiter = True, ","
+    for line in text.splitlines():
+        if not header:
+            delimiter = max(",;\t", key=line.count)
+        try:
+            cells = next(csv.reader([line], delimiter=delimiter, strict=True))
+        except csv.Error:
+            understood = False
+            continue
+        if not any(cells):
+            continue
+        if not header and "step" in (cell.lower() for cell in cells):
+            header = ["step" if cell.lower() == "step" else cell for cell in cells]
+            continue
+        row = dict(zip(header, cells, strict=False))
+        if _step_of(row) is not None:
+            rows.append(row)
+        # A cell beyond the header, or under a repeated name, has no place in the row.
+        if _step_of(row) is None or len(row) < len(cells):
+            understood = False
+    return rows, understood
+
+
 def _step_of(row: Any) -> float | None:
-    with suppress(KeyError, TypeError, ValueError):
-        return float(row["step"])
+    with suppress(KeyError, TypeError, ValueError, OverflowError):
+        if math.isfinite(step := float(row["step"])):
+            return step
     return None
 
 

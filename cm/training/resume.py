@@ -7,14 +7,17 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from cm import dist_util, log, storage, torch_files
+from cm import dist_util, log, records, storage, torch_files
 from cm.checkpoints import loading, run_folder, stated_flags, weights
 from cm.checkpoints.formats import openai
 from cm.checkpoints.weights import Weights
-from cm.errors import UserError
+from cm.errors import UserError, parsing
 from cm.planning.settings import Settings
+
+_OPTIMIZER_KEYS = ({"exp_avg"}, {"exp_avg", "exp_avg_sq", "step"})  # Muon's, and Adam's
 
 
 @dataclass(frozen=True)
@@ -130,28 +133,47 @@ def _at(
 
 def _whole(checkpoint: run_folder.Checkpoint) -> Saved:
     roles = checkpoint.record["roles"]
-    path = checkpoint.path("opt")
-    optimizer = torch_files.read(path)
-    if weights.description(optimizer, path) is None:
-        raise UserError(f"{path} was not written by this run.")
-    names = optimizer["param_groups"][0]["param_names"]
+    model, averages = checkpoint.weights("model"), {}
+    for rate in checkpoint.record["start_shares"]:
+        average = checkpoint.weights(run_folder.average_role(rate))
+        weights.check_fit(model.tensors, average.tensors, average.path)
+        averages[rate] = average.tensors
     return Saved(
         checkpoint.folder,
         checkpoint.step,
-        checkpoint.weights("model"),
+        model,
         {
             role.removesuffix("_model"): checkpoint.weights(role)
             for role in roles
             if role.endswith("_model")
         },
-        {
-            rate: checkpoint.weights(run_folder.average_role(rate)).tensors
-            for rate in checkpoint.record["start_shares"]
-        },
-        {names[index]: state for index, state in optimizer["state"].items()},
+        averages,
+        _optimizer_state(checkpoint, model),
         checkpoint.record,
         checkpoint.tensors,
     )
+
+
+def _optimizer_state(
+    checkpoint: run_folder.Checkpoint, model: Weights
+) -> dict[str, Mapping[str, Tensor]]:
+    """By the names that the parameters have in the objective."""
+    path = checkpoint.path("opt")
+    stored = torch_files.read(path)
+    if weights.description(stored, path) is None:
+        raise UserError(f"{path} was not written by this run.")
+    params = {**checkpoint.tensors, **{f"model.net.{n}": t for n, t in model.tensors.items()}}
+    with parsing(path, records.RESTORE):
+        names = stored["param_groups"][0]["param_names"]
+        found = {names[index]: state for index, state in stored["state"].items()}
+        for name, state in found.items():
+            if state.keys() not in _OPTIMIZER_KEYS:
+                raise ValueError(f"the state of {name} is incomplete")
+            shape = params.get(name, state["exp_avg"]).shape
+            for key, value in state.items():
+                if torch.as_tensor(value).shape != (() if key == "step" else shape):
+                    raise ValueError(f"the {key} of {name} is misshapen")
+    return found
 
 
 def _openai(

@@ -3,6 +3,7 @@
 import copy
 import csv
 import json
+import re
 import shutil
 import sys
 from collections import deque
@@ -72,6 +73,48 @@ def test_a_resume_keeps_the_rows_of_a_table_that_was_saved_again(trained, saved_
     train(out_dir="run", total_training_steps=7, **EDM)
     steps = [row["step"] for row in csv.DictReader(table.read_text().splitlines())]
     assert steps == list("1234567") if understood else edited in contents("run/earlier")
+
+
+@pytest.mark.parametrize(
+    "old, new, steps, copied",
+    [
+        ("\n2,", '\n2,"', "134567", True),
+        ("\n2,", f"\n2,{'x' * 200_000}", "134567", True),
+        ("\n2,", "\nnan,", "134567", True),
+        ("step,", "My best run\nstep,", "1234567", True),
+        ("samples,", "loss,", "1234567", True),
+        ("step,", "Step,", "1234567", False),
+        ("\n2,", "\n,,,\n2,", "1234567", False),
+    ],
+    ids=["quote", "huge", "nan", "title", "repeated", "case", "empty"],
+)
+def test_one_odd_line_of_the_table_costs_no_other(trained, old, new, steps, copied):
+    shutil.copytree(trained(**EDM), "run")
+    table = Path("run/progress.csv")
+    table.write_text(edited := table.read_text().replace(old, new))
+    train(out_dir="run", total_training_steps=7, **EDM)
+    assert [row["step"] for row in csv.DictReader(table.read_text().splitlines())] == list(steps)
+    assert contents("run/earlier") == ({edited.encode()} if copied else set())
+
+
+@pytest.mark.parametrize(
+    "name, damage",
+    [
+        ("opt", lambda file: file.pop("param_groups")),
+        ("opt", lambda file: file.update(state=3)),
+        ("opt", lambda file: file["state"].update({9999: {}})),
+        ("opt", lambda file: file["state"][1].pop("exp_avg_sq")),
+        ("opt", lambda file: file["state"][0].update(exp_avg=torch.zeros(()))),
+        ("opt", lambda file: file["state"][0].update(exp_avg="text")),
+        ("ema_power0.05_", lambda file: file.popitem()),
+    ],
+)
+def test_a_malformed_optimiser_or_average_is_passed_over(trained, name, damage):
+    shutil.copytree(trained(**EDM), "run")
+    damage(file := support.tensors(path := f"run/{name}000006.pt"))
+    torch.save(file, path)
+    assert "Falling back to step 4" in train(out_dir="run", **EDM).err
+    assert difference("run/model000006.pt", trained(**EDM) / "model000006.pt") == 0
 
 
 def test_a_resume_keeps_lines_of_the_json_log_that_it_cannot_read(monkeypatch):
@@ -164,6 +207,40 @@ def test_all_that_an_objective_holds_is_resumed_and_another_class_is_refused():
 
     with pytest.raises(cm.UserError, match=r"objective Hoarder, not .*Other"):
         cm.train(objective=Other, out_dir="whole", **flags | {"total_training_steps": 7})
+
+
+class Tally:
+    def __init__(self, owner):
+        self.count, self.owner, self.itself = 0, owner, self
+
+
+class Latecomer(cm.Objective):
+    """It has a helper that refers to itself, and makes objects once it needs them."""
+
+    def __init__(self, model):
+        super().__init__(model)
+        self.tally = Tally(self)
+
+    def forward(self, batch, rng, step):
+        if not hasattr(self, "late"):
+            self.late = SimpleNamespace(count=0)
+        if not hasattr(self, "pattern"):
+            self.pattern, self.spare = re.compile("."), [Tally(None)]
+        aim = len(self.pattern.findall("ab")) + self.tally.count + self.late.count
+        x0 = self.model(batch.x, 1 + rng.uniform("sigma"), batch.y).x0
+        return {"loss": (x0 - aim / 9).square().mean((1, 2, 3))}
+
+    def after_step(self, step, observed):
+        self.tally.count += 1
+        self.late.count += 1
+
+
+def test_helpers_are_resumed_and_late_objects_start_afresh(capsys):
+    flags = TINY | {"save_interval": 4, "objective": Latecomer}
+    cm.train(out_dir="whole", **flags)
+    cm.train(out_dir=support.copy_step("whole", 4, "resumed"), **flags)
+    assert difference("whole/model000006.pt", "resumed/model000006.pt") == 0
+    assert re.findall(r"objective's (\w+) holds", capsys.readouterr().err) == ["pattern", "spare"]
 
 
 _TWO_UNEQUAL_RANKS = """
