@@ -1,5 +1,6 @@
 """Dict items, vectors, condition images, other tensors, and the types that people pass."""
 
+import os
 import sys
 from dataclasses import replace
 
@@ -235,3 +236,23 @@ def test_arguments_of_the_wrong_kind_are_named(trained):
     ]:
         with pytest.raises(cm.UserError, match=message):
             call()
+
+
+def test_a_subset_has_the_classes_of_its_data_set():
+    class Pets(list):
+        classes = ("cat", "dog")
+
+    half, _ = torch.utils.data.random_split(Pets([(BLANK, 1)] * 4), [2, 2])
+    assert cm.load(cm.train(data=half, **SHORT)).spec.labels == Pets.classes
+
+
+def test_a_pil_image_of_a_truncated_file_is_named():
+    picture(size=(64, 64)).save("cut.png")
+    os.truncate("cut.png", 200)
+    with Image.open("cut.png") as image, pytest.raises(cm.UserError, match="item 0 cannot be read"):
+        cm.train(data=[image], **SHORT)
+
+
+def test_vectors_that_fine_tuning_adds_can_be_guided():
+    tuned = cm.train(data=levels(), init_from=cm.train(data=[BLANK], **SHORT), **SHORT)
+    assert cm.load(tuned).spec.label_dropout == 0.1

@@ -174,6 +174,8 @@ def _check_numbered(items: Any) -> None:
 def _stated_names(items: Any) -> tuple[str, ...]:
     """Of the classes, where torchvision's data sets and Hugging Face's keep them."""
     names = getattr(items, "classes", None)
+    if names is None and isinstance(items, torch.utils.data.Subset):
+        return _stated_names(items.dataset)
     if names is None and isinstance(features := getattr(items, "features", None), Mapping):
         names = getattr(features.get("label"), "names", None)
     return () if names is None else tuple(map(str, names))

@@ -66,6 +66,10 @@ def label(value: Any, where: str) -> int:
 def picture(value: Any, where: str, size: Size | None = None, channels: int = 0) -> Floats:
     """[C, H, W] in [-1, 1]. A PIL image is fitted to `size` and `channels`, as a file would be."""
     if isinstance(value, Image.Image):
+        try:
+            value.load()  # Image.open reads only the header
+        except OSError as error:
+            raise UserError(f"{where} cannot be read ({error}). Replace or remove it.") from error
         pixels = decode.clean(value, where)
         pixels = decode.fit(pixels, size) if size else pixels
         return decode.signed(decode.with_channels(pixels, channels or pixels.shape[2], where))

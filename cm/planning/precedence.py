@@ -142,6 +142,9 @@ def _inherited(settings: Settings, facts: Facts, lineage: Lineage) -> dict[str, 
         del values["network"]
     if lineage.family:  # OpenAI's programs take dropout from the line, not from the teacher
         del values["dropout"]
+    gains_vectors = facts.data and facts.data.traits.get("vector_size") and not spec.vector_size
+    if gains_vectors and not spec.label_dropout:  # the data's default then allows guidance
+        del values["label_dropout"]
     if spec.low_res:
         values["small_size"] = spec.low_res
     if facts.resumed or not settings["init_from"]:  # else the new data decides these
