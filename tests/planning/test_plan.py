@@ -140,6 +140,7 @@ def test_no_file_outside_the_tables_tests_a_methods_or_a_networks_name():
         "diffusion/plans.py": {"ddpm", "progdist"},
         "diffusion/options.py": {"flow"},
         "checkpoints/formats/dit.py": {"flow"},
+        "checkpoints/stored.py": {"progdist"},
         "methods/cd.py": {"progdist"},
         "diffusion/samplers.py": {"ddpm"},
         "commands/segment.py": {"ddpm"},

@@ -241,6 +241,11 @@ def test_helpers_are_resumed_and_late_objects_start_afresh(capsys):
     cm.train(out_dir=support.copy_step("whole", 4, "resumed"), **flags)
     assert difference("whole/model000006.pt", "resumed/model000006.pt") == 0
     assert re.findall(r"objective's (\w+) holds", capsys.readouterr().err) == ["pattern", "spare"]
+    state = support.tensors(path := support.copy_step("whole", 4, "damaged") / "state000004.pt")
+    state["_held"].zero_()
+    torch.save(state, path)
+    with pytest.raises(cm.UserError, match="objective's state"):
+        cm.train(out_dir="damaged", **flags)
 
 
 _TWO_UNEQUAL_RANKS = """
