@@ -41,6 +41,12 @@ CASES: dict[str, dict[str, Any]] = {
         "image_size": 64, "num_channels": 192, "channel_mult": "1,2,3,4", "num_res_blocks": 3,
         "attention_resolutions": "32,16,8", "num_head_channels": 64, "global_batch_size": 4,
     },
+    # What a GPU gets for 50,000 pictures of 32×32.
+    "default32": {
+        "image_size": 32, "num_channels": 128, "channel_mult": "1,2,2", "num_res_blocks": 2,
+        "attention_resolutions": "16,8", "num_head_channels": 32, "global_batch_size": 128,
+        "patch_size": 1, "microbatch": -1,
+    },
 }  # fmt: skip
 
 
@@ -61,11 +67,14 @@ def noise_images(path: Path, count: int, size: int) -> Path:
 
 
 @contextlib.contextmanager
-def live_trainer(**values: Any) -> Iterator[tuple[Callable[[], object], Learner, Trainer]]:
+def live_trainer(
+    stage: int = 0, **values: Any
+) -> Iterator[tuple[Callable[[], object], Learner, Trainer]]:
     """The real trainer on noise images, with a function that makes one whole step."""
     with TemporaryDirectory() as folder, log.copied_to(lambda _: None, stdout=False):
         fixed = {"training_mode": "edm", "total_training_steps": 10**6, "save_interval": -1}
-        fixed |= {"data_dir": noise_images(Path(folder, "data.npy"), 64, values["image_size"])}
+        if "data_dir" not in values:
+            fixed["data_dir"] = noise_images(Path(folder, "data.npy"), 64, values["image_size"])
         typed = Settings.typed(GROUPS, {**fixed, "preview_interval": -1, **values})
         command, device = TrainCommand("image_train"), dist_util.dev()
         plan, materials, start = prepare(typed, command, train.pictures, None, None)
@@ -73,7 +82,7 @@ def live_trainer(**values: Any) -> Iterator[tuple[Callable[[], object], Learner,
         with logs.opened(folder, ["log", "csv"], 0, []) as run_log:
             trainer = Trainer(plan, materials, start, run_log, Monitors(plan, materials))
             model = build.first_model(plan, materials, start, device)
-            learner = trainer.learner(plan.stages[0], 0, model, {})
+            learner = trainer.learner(plan.stages[stage], 0, model, {})
             with contextlib.closing(trainer.loader()) as loader:
                 yield lambda: trainer.advance(learner, 0, loader), learner, trainer
 

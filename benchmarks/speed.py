@@ -6,7 +6,7 @@ diffusers gets the fastest of its set-ups: layout, attention processor and preci
 import argparse
 import copy
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -48,6 +48,7 @@ def their_training(net: Any, x0: torch.Tensor, dtype: torch.dtype) -> Work:
     ema = EMAModel(net.parameters(), foreach=True)
 
     def step() -> None:
+        torch.compiler.cudagraph_mark_step_begin()
         noise, t = torch.randn_like(x0), torch.randint(1000, (len(x0),), device=device)
         with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
             out = net(scheduler.add_noise(x0, noise, t), t).sample
@@ -69,14 +70,17 @@ def their_sampling(net: Any, x: torch.Tensor, dtype: torch.dtype) -> Work:
 
     @torch.inference_mode()
     def step() -> object:
+        torch.compiler.cudagraph_mark_step_begin()
         return x - 0.1 * net(x, t).sample
 
     return step
 
 
 def fastest(
-    build: Callable[..., Work], spec: Spec, x: torch.Tensor, dtype: torch.dtype, compiled: str
-) -> tuple[str, Work]:
+    build: Callable[..., Work], spec: Spec, x: torch.Tensor, dtype: torch.dtype, modes: list[str]
+) -> Iterator[tuple[str, Work]]:
+    """Its best set-up, in each of these modes of torch.compile; an empty one is eager."""
+
     def make(layout: str, attention: str, mode: str = "") -> Work:
         net = their_net(spec, layout, attention)
         if mode:
@@ -91,7 +95,8 @@ def fastest(
     for other in others:  # in turns, or drift would choose; two at a time, to spare memory
         times = common.interleaved({"best": make(*best), "other": make(*other)}, 5)
         best = other if times["other"] < times["best"] else best
-    return ", ".join(best), make(*best, compiled)
+    for mode in modes:
+        yield ", ".join([*best, mode or "eager"]), make(*best, mode)
 
 
 def convolutions(dtype: torch.dtype) -> tuple[Work, int]:
@@ -131,53 +136,56 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--threads", type=int)
     parser.add_argument("--precision", default="auto", choices=("auto", "fp32", "bf16"))
-    parser.add_argument("--compile", action="store_true", help="compile both")
+    parser.add_argument("--compile", action="store_true", help="compile cm's blocks")
+    parser.add_argument("--graphs", default="auto", choices=("auto", "True", "False"))
+    parser.add_argument(
+        "--peers", default="eager", help="eager, compiled (with CUDA graphs on a GPU), or both"
+    )
     args = parser.parse_args()
     torch.set_num_threads(args.threads or torch.get_num_threads())
-    device, options = dist_util.dev(), Runtime(precision=args.precision, compile=args.compile)
+    how = {"precision": args.precision, "compile": args.compile, "graphs": args.graphs}
+    device, options = dist_util.dev(), Runtime(**how)
     dtype = runtime.DTYPES[runtime.precision(options, device)]
-    case = common.CASES[args.case] | {"precision": args.precision, "compile": args.compile}
+    case = common.CASES[args.case] | how
     batch = case["global_batch_size"] = args.batch or case["global_batch_size"]
-    common.report(
-        hardware=common.hardware(),
-        case=args.case,
-        batch=batch,
-        dtype=str(dtype),
-        compiled=args.compile,
-    )
+    common.report(hardware=common.hardware(), case=args.case, batch=batch, dtype=str(dtype), **how)
+    compiled = "reduce-overhead" if device.type == "cuda" else "default"
+    modes = {"eager": [""], "compiled": [compiled], "both": ["", compiled]}[args.peers]
     race = partial(compare, dtype=dtype, rounds=args.rounds)
 
-    with common.live_trainer(**case, optimizer="adamw", ema_rate="0.9999") as (step, learner, _):
+    with common.live_trainer(**case) as (step, learner, _):
         model, spec = learner.objective.model, learner.objective.model.spec
         x, sigma = torch.randn(batch, *spec.shape, device=device), torch.ones(batch, device=device)
         with torch.device("meta"), FlopCounterMode(display=False) as counter:
             Model(spec)(x.to("meta"), sigma.to("meta"))
         flops = counter.get_total_flops()
-        setup, theirs = fastest(their_training, spec, x, dtype, "default" * args.compile)
-        race("training", step, theirs, setup, 3 * flops)
+        for setup, theirs in fastest(their_training, spec, x, dtype, modes):
+            race("training", step, theirs, setup, 3 * flops)
         if not args.compile:
-            with common.live_trainer(**case) as (default, *_):
-                race("training with muon and two averages", default, theirs, setup, 3 * flops)
-            del default, _
-            net, ours = (
-                their_net(spec, "contiguous", "sdpa"),
-                saved_bytes(model, partial(model, x, sigma)),
-            )
-            with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
-                kept = saved_bytes(net, partial(net, x, sigma))
-            common.report(
-                what="saved for backward",
-                cm_mb=ours / 1e6,
-                diffusers_mb=kept / 1e6,
-                ratio=ours / kept,
-            )
+            with common.live_trainer(**case, optimizer="adamw", ema_rate="0.9999") as (adamw, *_):
+                race("training with AdamW and one average", adamw, theirs, setup, 3 * flops)
+            del adamw, _
+            compare_saved_bytes(model, x, sigma, dtype)
         frozen = loading.for_inference(Weights(spec, copy.copy(model.net.state_dict())), options)
 
     denoise = partial(Guided(frozen).bind(Condition(), clip=True), start=2.0)
     ours_once = torch.no_grad()(partial(samplers.euler, denoise, x, 2.0, 1.0, lambda: x))
-    mode = ("reduce-overhead" if device.type == "cuda" else "default") * args.compile
-    setup, theirs = fastest(their_sampling, spec, x, dtype, mode)
-    race("sampling", ours_once, theirs, setup, flops)
+    for setup, theirs in fastest(their_sampling, spec, x, dtype, modes):
+        race("sampling", ours_once, theirs, setup, flops)
+
+
+def compare_saved_bytes(
+    model: Model, x: torch.Tensor, sigma: torch.Tensor, dtype: torch.dtype
+) -> None:
+    net, ours = (
+        their_net(model.spec, "contiguous", "sdpa"),
+        saved_bytes(model, partial(model, x, sigma)),
+    )
+    with torch.autocast(x.device.type, dtype, enabled=dtype != torch.float32):
+        kept = saved_bytes(net, partial(net, x, sigma))
+    common.report(
+        what="saved for backward", cm_mb=ours / 1e6, diffusers_mb=kept / 1e6, ratio=ours / kept
+    )
 
 
 def compare(

@@ -71,7 +71,7 @@ class Rng:
 
     def uniform(self, purpose: str) -> Tensor:
         """[B], in [0, 1)."""
-        return _shifted(self._keys(purpose), 40).float() * 2.0**-24
+        return _shifted(self._keys(purpose), 40) * 2.0**-24
 
     def integers(self, purpose: str, count: int | Tensor) -> Tensor:
         """[B], uniform on 0..count-1."""
@@ -83,7 +83,7 @@ class Rng:
         counter = torch.arange(1, math.prod(shape) + 1, device=self._device)
         bits = _mixed(torch.add(self._keys(purpose)[:, None], counter, alpha=_signed(_GOLDEN)))
         # The top 24 bits, centred, fill (-1, 1) exactly in float32.
-        spread = (bits >> 40).float().add_(0.5).mul_(2.0**-23)
+        spread = ((bits >> 40) + 0.5).mul_(2.0**-23)
         return spread.erfinv_().mul_(math.sqrt(2)).view(-1, *shape)
 
 

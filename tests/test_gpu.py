@@ -120,9 +120,32 @@ def test_low_memory_changes_no_result():
 
 def test_compiled_training_and_graphed_sampling():
     flags = {"precision": "bf16", "training_mode": "edm", "total_training_steps": 20}
-    train(out_dir="run", compile=True, **flags)
+    train(out_dir="run", compile=True, graphs=True, **flags)
     eager = cm.sample(cm.load("run"), 8, batch_size=4)
-    assert (cm.sample(cm.load("run", compile=True), 8, batch_size=4) - eager).abs().max() < 0.05
+    assert (
+        cm.sample(cm.load("run", compile=True, graphs=True), 8, batch_size=4) - eager
+    ).abs().max() < 0.05
+
+
+@pytest.mark.parametrize("method", [*METHODS, "dit"])
+def test_replayed_steps_are_the_eager_ones_with_dropout_and_a_resume(method):
+    flags = METHODS.get(method, {"network": "dit", "depth": 2, "width": 64})
+    flags = flags | {"precision": "bf16", "deterministic": True, "dropout": 0.1}
+    flags |= {"total_training_steps": 24, "save_interval": 20}
+    out = train(out_dir="replayed", graphs=True, **flags).out
+    assert "replayed as a CUDA graph" in out
+    assert "without CUDA graphs" not in out
+    train(out_dir="eager", graphs=False, **flags)
+    train(out_dir=copy_step("replayed", 20, "resumed"), graphs=True, **flags)
+    for other in ("eager", "resumed"):
+        assert difference("replayed/model000024.pt", f"{other}/model000024.pt") == 0, other
+
+
+def test_the_samplers_call_is_replayed(trained, capsys):
+    run, flags = trained(training_mode="edm", total_training_steps=40), {"batch_size": 3}
+    eager = cm.sample(cm.load(run), 7, **flags)
+    assert (cm.sample(cm.load(run, graphs=True), 7, **flags) - eager).abs().max() < 0.05
+    assert "without CUDA graphs" not in capsys.readouterr().out
 
 
 def test_out_of_memory_names_the_flags():

@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import stats
 
-from cm.rng import Rng
+from cm.rng import Rng, keys
 
 
 @settings(derandomize=True, max_examples=30, deadline=None, database=None)
@@ -21,3 +21,13 @@ def test_noise_is_normal_and_streams_are_unrelated():
     for other in (*others, noise.roll(1, 0), noise.roll(1, 1)):
         assert float((noise * other).mean()) == pytest.approx(0, abs=0.012)
     assert stats.kstest(Rng(0, range(9999)).uniform("u"), "uniform").pvalue > 0.01
+
+
+def test_positions_as_a_tensor_give_the_same_draws_and_those_of_the_hosts_keys():
+    ids = [0, 1, 2**40, 2**62 + 5]
+    host, device = Rng(7, ids), Rng(7, torch.tensor(ids))
+    assert torch.equal(host.normal("a", (3,)), device.normal("a", (3,)))
+    bits = [int(key) for key in keys(7, "a", ids)]
+    for rng in (host, device):
+        assert rng.uniform("a").tolist() == [(key >> 40) / 2**24 for key in bits]
+        assert rng.integers("a", torch.tensor(1000)).tolist() == [key % 1000 for key in bits]

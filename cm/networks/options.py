@@ -33,7 +33,9 @@ class Architecture:
     attention_resolutions: tuple[int, ...] = flag(
         (32, 16, 8), "heights of the feature maps that get attention", low=1
     )
-    num_heads: int = flag(4, "attention heads, unless num_head_channels is set", low=1)
+    num_heads: int = flag(
+        4, "attention heads, unless num_head_channels is set", low=1, high=limits.CHANNELS
+    )
     num_heads_upsample: int = flag(-1, "heads in the output blocks; -1: num_heads", low=-1)
     num_head_channels: int = flag(-1, "size of one head; -1: follow num_heads", low=-1)
     use_scale_shift_norm: bool = flag(True, "condition by scaling as well as shifting")

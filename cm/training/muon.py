@@ -97,7 +97,8 @@ class Stack:
 
 def _orthogonalised(stack: Tensor, dtype: torch.dtype) -> Tensor:
     tall = stack.shape[1] > stack.shape[2]
-    x = (stack / (torch.linalg.vector_norm(stack, dim=(1, 2), keepdim=True) + 1e-12)).to(dtype)
+    norms = torch.linalg.vector_norm(stack, dim=(1, 2), keepdim=True) + 1e-12
+    x = torch.div(stack, norms, out=torch.empty_like(stack, dtype=dtype))
     x = x.mT if tall else x
     a, b, c = _NEWTON_SCHULZ
     for _ in range(5):

@@ -95,10 +95,12 @@ class Optimizer:
         if self._far and self.is_settled:  # the rate has the corrections in it
             torch._foreach_add_(steps, [finite] * len(steps))
             steps = [self._far[param] for param in params]
+        # Only the CPU's kernel takes float64, and the stand-in for planning takes no tensor at all.
+        lr = rate if rate.is_cpu else 0.0 if rate.is_meta else rate.float()
         adam(
             params, [p.grad for p in params], means, squares, [], steps,
             fused=True, capturable=rate.is_cuda, found_inf=found_inf,
             decoupled_weight_decay=not self._is_radam, amsgrad=False, beta1=_BETA1,
-            beta2=self._options.adam_beta2, lr=rate if rate.is_cpu else rate.float(),
+            beta2=self._options.adam_beta2, lr=lr,
             weight_decay=self._options.weight_decay, eps=self._eps, maximize=False,
         )  # fmt: skip

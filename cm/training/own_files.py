@@ -19,6 +19,8 @@ def begin(folder: str, plan: TrainPlan, formats: list[str], step: int, resumed_h
     targets = []
     if plan.reporting.eval_interval > 0 and not plan.spec.pool:
         targets += [("best.pt", Purpose.BEST), ("best.json", Purpose.BEST)]
+    if plan.reporting.preview_interval > 0 and not plan.spec.pool:
+        storage.writable_folder(storage.join(folder, "previews"))
     if not resumed_here:
         targets += [
             (f"progress.{kind}", Purpose.LOG) for kind in ("csv", "json") if kind in formats

@@ -130,6 +130,9 @@ class Replicas(Placement):
         return self._sums
 
     def norm(self, of_gradients: bool) -> Tensor:
+        if self.objective.model.few_launches:  # a CPU would sum so long a buffer too coarsely
+            buffers = self._sums if of_gradients else [rows.weights for rows in self._rows]
+            return nn.utils.get_total_norm(buffers)
         return nn.utils.get_total_norm(self._grads if of_gradients else self.params.values())
 
     def exchange(self) -> None:
