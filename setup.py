@@ -13,6 +13,10 @@ EXTRAS = {
     "features": ["transformers>=5"],
     "inception": ["torch-fidelity>=0.4"],
     "nifti": ["nibabel>=5"],
+    "parquet": ["pyarrow>=16"],
+    "hdf5": ["h5py>=3.11"],
+    "lmdb": ["lmdb>=1.5"],
+    "heic": ["pillow-heif>=1"],
     "tensorboard": ["tensorboard"],
 }
 TESTED_EXTRAS = [
@@ -23,6 +27,7 @@ TOOLS = [
     "pytest-xdist",
     "hypothesis",
     "scipy",
+    "datasets",
     "moto[server]",
     "ruff",
     "mypy",
@@ -47,6 +52,7 @@ setup(
         "blobfile>=4",
         "mpi4py>=4.1",
         "filelock>=3.29",
+        "charset-normalizer>=3.4",
     ],
     extras_require={**EXTRAS, "dev": [*TESTED_EXTRAS, *TOOLS]},
     entry_points={"console_scripts": ["cm = cm.cli.main:main"]},

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-from cm import limits, storage
+from cm import limits, storage, text
 from cm.errors import UserError, check_version
 from cm.flags import Size, spell
 
@@ -35,14 +35,12 @@ def read(path: str) -> dict[str, Any]:
     nested = UserError(f"{path} is nested too deeply. Give each flag a plain value or one list.")
     toml = path.lower().endswith(".toml")
     try:
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-        if toml and _DEEP_KEY.search(text):
+        contents = text.decoded(data, path)
+        if toml and _DEEP_KEY.search(contents):
             raise nested
-        values = tomllib.loads(text) if toml else json.loads(text, object_pairs_hook=unique)
+        values = tomllib.loads(contents) if toml else json.loads(contents, object_pairs_hook=unique)
     except RecursionError:
         raise nested from None
-    except UnicodeError as error:
-        raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
     except ValueError as error:
         example = "lr = 0.001" if toml else '{"lr": 0.001}'
         kind = "TOML" if toml else "JSON"

@@ -67,6 +67,24 @@ def test_each_kind_of_job_resumes_and_trains_as_it_did(name):
         assert distance(f"{run}/model000006.pt", finished) < 0.1 * moved, run
 
 
+@pytest.mark.parametrize("name", ["segmentation", "ect"])
+def test_a_job_goes_on_without_what_the_release_passed_over(name):
+    released.unpack()
+    support.folder_of(".", ["scans/images/c.ppm", "scans/masks/a.jfif", "pets/fox/0.avif"])
+    rows = (f"{kind}/{n}.png,{n % 2}" for kind in ("cat", "dog") for n in range(3))
+    Path("pets/metadata.csv").write_text("\n".join(["file_name,label", *rows]))
+    finished = f"jobs/{name}/finished.pt"
+    moved = distance(f"jobs/{name}/model000004.pt", finished)
+    cli(*released.JOBS[name].split(), out_dir=f"jobs/{name}").ok()
+    assert distance(f"jobs/{name}/model000006.pt", finished) < 0.1 * moved
+    cli(
+        *released.JOBS[name].split()[:1],
+        out_dir=f"jobs/{name}",
+        total_training_steps=7,
+        dry_run=True,
+    ).ok()
+
+
 @pytest.mark.parametrize("name", released.FORMAT_2)
 def test_runs_of_format_2_resume_and_sample_as_they_did(name, capsys):
     released.write_data()

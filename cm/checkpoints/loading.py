@@ -64,6 +64,7 @@ def apply_compile(model: Model, device: torch.device) -> None:
 def _read(typed: str, stated: Stated, fallback: Stated, preset: str) -> Weights:
     path = storage.absolute(typed)
     found: Weights | None
+    path = _newest_of_a_trainer(path)
     if storage.isdir(path) and not diffusers_import.is_model(path):
         found = run_folder.newest(path, _best_of) or read_file(
             _openai_file(path), stated, fallback, preset
@@ -82,6 +83,14 @@ def _read(typed: str, stated: Stated, fallback: Stated, preset: str) -> Weights:
             "weights. Give the run's folder, or its model file."
         )
     return replace(found, spec=stated_flags.applied(found.spec, stated, found.path))
+
+
+def _newest_of_a_trainer(path: str) -> str:
+    """Until a diffusers trainer has saved its pipeline, its folder holds only checkpoints."""
+    names = [] if diffusers_import.is_model(path) else storage.listdir(path)
+    steps = [int(match[1]) for name in names if (match := re.fullmatch(r"checkpoint-(\d+)", name))]
+    newest = storage.join(path, f"checkpoint-{max(steps, default=0)}")
+    return newest if steps and diffusers_import.is_model(newest) else path
 
 
 def _best_of(checkpoint: run_folder.Checkpoint) -> Weights:

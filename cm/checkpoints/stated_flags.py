@@ -50,7 +50,8 @@ def _contradiction(spec: Spec, name: str, stated: Stated) -> Any:
         return None if fits else f"a {spec.form} {spec.kind} model"
     if name in _DERIVED:
         derived = {
-            "class_cond": spec.num_classes > 0,
+            # Labels that are vectors are asked for with the same flag.
+            "class_cond": spec.num_classes > 0 or (spec.vector_size > 0 and stated[name]),
             "small_size": spec.low_res,
             "classifier_pool": spec.pool,
         }

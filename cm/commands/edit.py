@@ -11,7 +11,8 @@ from cm import dist_util, guard, log, storage
 from cm.checkpoints import loading
 from cm.commands import models
 from cm.data import decode
-from cm.data.sources import Source, open_source
+from cm.data.containers.base import Source
+from cm.data.sources import open_source
 from cm.diffusion import editing
 from cm.diffusion.options import Edit, Spec
 from cm.errors import UserError
@@ -39,7 +40,7 @@ def run(settings: Settings) -> None:
     options, usage = sample_plan.edit(settings, spec)
     models.report(settings, spec, usage | Usage((Pictures, Output)))
     task = options.task
-    source = open_source(given.input, "--input")
+    source = open_source(given.input, "--input", split="all")
     repaint = _mask(given.mask, source, spec).to(device) if task == "inpaint" else None
     count = len(source) - (task == "interpolate")
     if not count:

@@ -5,6 +5,7 @@ import math
 from typing import Any
 
 from cm import dist_util, guard, limits, log, records, storage
+from cm.checkpoints import run_folder
 from cm.data.images import survey
 from cm.errors import Unreadable, UserError, check_version
 from cm.flags import Size
@@ -26,9 +27,9 @@ def run(settings: Settings) -> None:
         raise UserError("Give the real and the generated images: evaluate REFERENCE SAMPLES.")
     usage = Usage((Evaluation,)) | of_features(settings.build(Features))
     usage.without(["json"], "without samples to compare", when=not options.samples).report(settings)
-    sets = [ImageSet(options.reference, "The reference")]
+    sets = [_set_of(options.reference, "The reference")]
     if options.samples:
-        sets.append(ImageSet(options.samples, "The sample set"))
+        sets.append(_set_of(options.samples, "The sample set"))
     dist_util.from_rank0(lambda: _check_outputs(options, sets))
     shape = _shape(sets, options.image_size)
     most = min(options.batch_size, max(len(s.source or ()) for s in sets))
@@ -51,6 +52,23 @@ def run(settings: Settings) -> None:
                 storage.write(storage.absolute(options.json), text.encode() + b"\n")
 
     dist_util.from_rank0(report)
+
+
+def _set_of(path: str, role: str) -> ImageSet:
+    """A sampling run's folder stands for the samples that its record names."""
+
+    def samples() -> str:
+        folder = storage.absolute(path)
+        if storage.isdir(folder) and any(run_folder.roles_by_step(folder)):
+            archives = [name for name in storage.listdir(folder) if name.startswith("samples_")]
+            if not archives:
+                raise UserError(
+                    f"{folder} is a training run. Sample from it, and give the samples."
+                )
+        outputs = _sampling_record(folder).get("outputs", ())
+        return next((storage.join(folder, n) for n in outputs if n.endswith(".npz")), path)
+
+    return ImageSet(dist_util.from_rank0(samples), role)
 
 
 def _check_outputs(options: Evaluation, sets: list[ImageSet]) -> None:
@@ -113,14 +131,19 @@ def _record(
 def _provenance(samples: str) -> dict[str, Any]:
     """How the samples were made, if the record that sampling left beside them names them."""
     folder, name = storage.split(samples)
-    record: dict[str, Any] = {}
-    if storage.exists(path := storage.join(folder, sample_files.RECORD)):
-        try:
-            record = records.read(storage.read(path), path, optional={"outputs": list[str]})
-        except Unreadable:
-            log.warn(f"{path} is not JSON as sampling writes it, so the seed is unknown.")
-        if name not in record.get("outputs", ()):
-            record = {}
-        check_version(path, record.get("format_version", 1), FORMAT_VERSION)
+    record = _sampling_record(folder)
+    if name not in record.get("outputs", ()):
+        record = {}
+    path = storage.join(folder, sample_files.RECORD)
+    check_version(path, record.get("format_version", 1), FORMAT_VERSION)
     keys = ("seed", "sampler", "network_calls", "checkpoint", "checkpoint_sha256", "flags")
     return {key: record.get(key) for key in keys}
+
+
+def _sampling_record(folder: str) -> dict[str, Any]:
+    if storage.exists(path := storage.join(folder, sample_files.RECORD)):
+        try:
+            return records.read(storage.read(path), path, optional={"outputs": list[str]})
+        except Unreadable:
+            log.warn(f"{path} is not JSON as sampling writes it, so the seed is unknown.")
+    return {}

@@ -4,8 +4,8 @@ import os
 import re
 
 from cm import dist_util, guard, log, storage
-from cm.data.mirror import Mirror
-from cm.data.sources import Stack, listing
+from cm.data.containers.stacks import Stack
+from cm.data.sources import listing, open_source
 from cm.errors import UserError
 from cm.generation.options import Unpacking
 from cm.generation.outputs import write_png
@@ -21,8 +21,9 @@ def run(settings: Settings) -> None:
     path = storage.absolute(options.samples)
     if not path.lower().endswith((".npz", ".npy")) or listing(path, "The file") is not None:
         raise UserError("Give the .npz or .npy to export, as in: export_png samples_64x8x8x1.npz")
-    stack = Stack(path, Mirror())
-    labels = stack.arrays.labels(len(stack))
+    stack = open_source(path, "The file", split="all")
+    assert isinstance(stack, Stack)
+    _, labels = stack.classes() or ((), None)
     folder = storage.writable_folder(options.out_dir or os.path.splitext(path)[0])
 
     def target(index: int) -> str:
@@ -37,7 +38,7 @@ def run(settings: Settings) -> None:
 
     dist_util.from_rank0(check)
     for index in range(dist_util.rank(), len(stack), dist_util.world_size()):
-        image = stack.images[index]
+        image = stack.raw(index)
         if image.itemsize > 1 and image.shape[2] == 3:
             raise UserError("Pillow cannot write 16-bit RGB as PNG. Convert the array to uint8.")
         write_png(target(index), image, Purpose.EXPORT)

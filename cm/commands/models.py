@@ -2,6 +2,7 @@
 
 from cm import dist_util
 from cm.checkpoints import loading, run_folder, stated_flags
+from cm.checkpoints.options import ClassifierSource
 from cm.checkpoints.stated_flags import Stated
 from cm.checkpoints.weights import Weights
 from cm.diffusion import guidance
@@ -9,6 +10,7 @@ from cm.diffusion.guidance import Guided
 from cm.diffusion.model import Model
 from cm.diffusion.options import Spec
 from cm.errors import UserError
+from cm.flags import flags_of
 from cm.networks.options import Runtime
 from cm.planning import sample_plan
 from cm.planning.sample_plan import SamplePlan
@@ -25,7 +27,7 @@ def named(
 ) -> Weights:
     """The model of --model_path, or else of the newest run of one of `commands`."""
     path = settings["model_path"] or dist_util.from_rank0(lambda: run_folder.newest_run(commands))
-    stated = stated_flags.parsed(settings.given)
+    stated = stated_flags.parsed(settings.given, without=flags_of(ClassifierSource))
     return loading.load(path, stated, fallback=fallback, preset=settings["preset"])
 
 
@@ -39,7 +41,9 @@ def guided(settings: Settings, plan: SamplePlan, model: Model, runtime: Runtime)
     """The model with the guide and the classifier of the plan."""
     spec, guide = model.spec, None
     if plan.guidance.guide_model_path:
-        fallback = stated_flags.parsed(settings.given | {"image_size": spec.image_size})
+        fallback = stated_flags.parsed(
+            settings.given | {"image_size": spec.image_size}, without=flags_of(ClassifierSource)
+        )
         guide = loading.load(plan.guidance.guide_model_path, {}, fallback=fallback)
     guidance.check(spec, plan.guidance, guide.spec if guide else None)
     classifier = _classifier(plan, spec) if plan.classifier.classifier_path else None

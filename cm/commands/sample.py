@@ -4,10 +4,12 @@ from dataclasses import replace
 
 from cm import dist_util, log
 from cm.checkpoints import loading
+from cm.checkpoints.formats import diffusers_import
 from cm.checkpoints.weights import Weights, on_host
 from cm.commands import evaluate, models
 from cm.data import caches
-from cm.data.sources import Source, open_source
+from cm.data.containers.base import Source
+from cm.data.sources import open_source
 from cm.diffusion.guidance import Guided
 from cm.diffusion.options import Spec
 from cm.errors import UserError
@@ -39,6 +41,12 @@ def run(settings: Settings, commands: tuple[str, ...] = loading.GENERATORS) -> N
     found = models.named(settings, commands)
     spec = found.spec
     models.check_generator(spec, found.path)
+    own = found.notes.get(diffusers_import.OWN_SAMPLER)
+    if own and settings["sampler"] == "auto" and not settings["use_ddim"]:
+        raise UserError(
+            f"The scheduler of {found.path} has {', '.join(own)}, which cm's samplers do not "
+            "follow. To sample without that, choose one with --sampler."
+        )
     sampling = sample_plan.sampling(settings, spec, found.bare)
     plan = sampling.solver
     given = _condition_images(options, spec)
@@ -119,8 +127,10 @@ def _condition_images(options: Sampling, spec: Spec) -> Source | None:
             else "This model was trained on condition images. Give some as --condition."
         )
     if options.condition:
-        return open_source(options.condition, "--condition")
-    return open_source(options.base_samples, "--base_samples") if spec.low_res else None
+        return open_source(options.condition, "--condition", split="all")
+    return (
+        open_source(options.base_samples, "--base_samples", split="all") if spec.low_res else None
+    )
 
 
 def _condition_size(spec: Spec) -> Size:

@@ -8,10 +8,11 @@ import numpy as np
 from cm import dist_util, limits, log, storage
 from cm.checkpoints import loading
 from cm.checkpoints.weights import Weights
+from cm.data.containers.base import Source
 from cm.data.images import Images, survey
 from cm.data.mirror import Mirror
 from cm.data.options import Data
-from cm.data.sources import Source, Stack, open_source
+from cm.data.sources import open_source
 from cm.data.subject import PRIOR, Subject
 from cm.diffusion import plans
 from cm.diffusion.guidance import Guided
@@ -52,7 +53,7 @@ def _subject_and_prior(request: DataRequest) -> TrainingData:
     data = replace(settings.build(Data), channels=channels, num_classes=None)
 
     def opened(path: str, flag: str) -> Source:
-        return open_source(path, flag).as_trained_on(request.fingerprint)
+        return open_source(path, flag, split=data.split, trained_on=request.fingerprint)
 
     def pictures(source: Source, labels: np.ndarray | int) -> Images:
         classes = names, np.full(len(source), labels)
@@ -60,6 +61,7 @@ def _subject_and_prior(request: DataRequest) -> TrainingData:
 
     subject = pictures(opened(settings["data_dir"], "--data_root"), len(names) - 1)
     usage = Usage((Data, SubjectTuning))
+    usage = usage.without(["split"], "on data without splits", when=not subject.source.has_splits)
     usage = usage.without(["class_cond", "labels", "num_classes"], "on a subject")
     prior, drawn = None, ""
     if not options.prior_loss_weight:
@@ -73,9 +75,8 @@ def _subject_and_prior(request: DataRequest) -> TrainingData:
             drawn = storage.join(storage.split(base.path)[0], PRIOR)
         else:
             drawn = _draw_prior(settings, base, word, mirror)
-        stack = open_source(drawn, "The run's prior,", mirror)
-        assert isinstance(stack, Stack)
-        labels = stack.arrays.labels(len(stack))
+        stack = open_source(drawn, "The run's prior,", mirror, trained_on=request.fingerprint)
+        labels = stack.stated.values
         prior = pictures(stack, word if labels is None else labels)
     return TrainingData(
         Subject(subject, prior, options.prior_loss_weight, drawn),

@@ -6,11 +6,15 @@ from functools import partial
 from typing import Any
 
 from cm import dist_util, log
+from cm.data import hub_items
 from cm.data.adapter import Adapter, unread
-from cm.data.images import Images, find_classes, survey
+from cm.data.containers import edm2
+from cm.data.containers.stacks import Stack
+from cm.data.images import Images, Labelled, find_classes, find_vectors, survey
 from cm.data.options import Data, Scans
 from cm.data.segmentation import Masks
-from cm.data.sources import DEMO, Stack, open_source
+from cm.data.sources import DEMO, open_source
+from cm.data.stored_latents import StoredLatents
 from cm.errors import UserError
 from cm.flags import Size
 from cm.methods.classifier import ClassifierTraining
@@ -71,25 +75,30 @@ def pictures(request: DataRequest) -> TrainingData:
     path = request.settings["data_dir"]
     if not path and request.family and not request.settings["dry_run"]:
         raise UserError("Give the images to train on as --data_dir.")
-    images = _images(request, path or DEMO, "--data_dir")
+    images = _images(request, path or DEMO, "--data_dir", request.settings["split"])
     usage = Usage((Data, Upscaling))
-    usage = usage.without(
-        ["labels", "num_classes"], "without classes", when=not images.traits["num_classes"]
+    usage = (
+        usage.without(
+            ["labels", "num_classes"], "without classes", when=not images.traits["num_classes"]
+        )
+        .without(
+            ["skip_unreadable"], "on an array of pictures", when=isinstance(images.source, Stack)
+        )
+        .without(["split"], "on data without splits", when=not images.source.has_splits)
+        .without(["random_flip", "channels"], "on stored latents", when=images.is_latent)
     )
-    usage = usage.without(
-        ["skip_unreadable"], "on an array of pictures", when=isinstance(images.source, Stack)
-    )
-    return TrainingData(images, usage, reference=path or DEMO)
+    defaults: dict[str, Any] = {"label_dropout": 0.1} if images.traits["vector_size"] else {}
+    if images.is_latent:
+        return TrainingData(images, usage, defaults | {"vae": images.traits["vae"]})
+    return TrainingData(images, usage, defaults, reference=path or DEMO)
 
 
 def own_items(items: Any, has_own_code: bool, request: DataRequest) -> TrainingData:
     """A data set that the user passes from Python, perhaps with a network or an objective."""
     settings = request.settings
+    items = hub_items.adapted(items, has_own_code, _wants_labels(request))
     dataset = Adapter(items, settings.build(Data), partial(_size, request))
-    if settings.given.get("image_size", size := dataset.traits["image_size"]) != size:
-        raise UserError(
-            f"image_size is {settings['image_size']}, but the data's is {size}. Drop it."
-        )
+    _check_own_size(settings, dataset.traits["image_size"])
     if dataset.probe.extra and not has_own_code:
         raise unread(next(iter(dataset.probe.extra)))
     if dataset.far_outside:
@@ -99,7 +108,7 @@ def own_items(items: Any, has_own_code: bool, request: DataRequest) -> TrainingD
         log.warn(fault)
     usage = Usage((Data,))
     usage = usage.without(
-        ["labels", "channels", "random_crop", "skip_unreadable"], "on your own data set"
+        ["labels", "channels", "random_crop", "skip_unreadable", "split"], "on your own data set"
     )
     usage = usage.without(
         ["num_classes"],
@@ -118,16 +127,38 @@ def _size(request: DataRequest, seen: Size, uniform: bool) -> Size:
     )
 
 
-def _images(request: DataRequest, path: str, flag: str) -> Images:
-    settings = request.settings
-    data, source = settings.build(Data), open_source(path, flag).as_trained_on(request.fingerprint)
+def _check_own_size(settings: Settings, size: Size) -> None:
+    if settings.given.get("image_size", size) != size:
+        raise UserError(
+            f"image_size is {settings['image_size']}, but the data's is {size}. Drop it."
+        )
+
+
+def _wants_labels(request: DataRequest) -> bool:
+    """A run that goes on from a model of vectors inherits `class_cond` False, but needs them."""
+    inherits = request.resumed or not request.settings["init_from"]
+    if request.base is not None and request.base.spec.vector_size and inherits:
+        return True
+    return request.settings["class_cond"] is not False
+
+
+def _images(request: DataRequest, path: str, flag: str, split: str) -> Labelled:
+    settings, data = request.settings, request.settings.build(Data)
+    source = open_source(path, flag, split=split, trained_on=request.fingerprint)
+    classes = find_classes(source, data, prefix_first=bool(request.family))
+    vectors = find_vectors(source, replace(data, class_cond=_wants_labels(request)))
+    if isinstance(source, edm2.Posteriors):
+        if "small_size" in settings.known:
+            raise UserError(f"{path} holds latents, and super-resolution needs pictures.")
+        latents = StoredLatents(source, data, settings["vae"] or edm2.VAE, classes, vectors)
+        _check_own_size(settings, latents.traits["image_size"])
+        return latents
     seen = survey(source)
     size = _size(request, seen.size, seen.uniform)
     low_res = settings["small_size"] if "small_size" in settings.known else 0
     if low_res >= size.height:
         raise UserError(f"--small_size {low_res} must be below --large_size {size}.")
-    classes = find_classes(source, data, prefix_first=bool(request.family))
-    return Images(source, data, size, seen, classes, low_res)
+    return Images(source, data, size, seen, classes, low_res, vectors)
 
 
 def _labelled_pictures(request: DataRequest) -> TrainingData:
@@ -135,9 +166,11 @@ def _labelled_pictures(request: DataRequest) -> TrainingData:
     if not settings["class_cond"]:
         raise UserError("A classifier needs classes. Drop --class_cond False.")
     data, validation = pictures(request), None
+    if not data.dataset.traits["num_classes"]:
+        raise UserError("A classifier needs classes, and the data's labels are vectors.")
     data.dataset.traits |= {"kind": "classifier", "pool": options.classifier_pool}
     if options.val_data_dir:
-        validation = _images(request, options.val_data_dir, "--val_data_dir")
+        validation = _images(request, options.val_data_dir, "--val_data_dir", "val")
         validation.data = replace(validation.data, random_crop=False)
         if validation.traits["class_names"] != data.dataset.traits["class_names"]:
             raise UserError(
@@ -146,7 +179,7 @@ def _labelled_pictures(request: DataRequest) -> TrainingData:
     usage = data.usage | Usage((Classifying,))
     usage = usage.without(["eval_interval"], "without --val_data_dir", when=validation is None)
     annealing = {"lr_anneal_steps": settings["total_training_steps"]} if options.anneal_lr else {}
-    return TrainingData(data.dataset, usage, annealing, validation)
+    return TrainingData(data.dataset, usage, {**data.defaults, **annealing}, validation)
 
 
 def _masks(request: DataRequest) -> TrainingData:
@@ -157,11 +190,11 @@ def _masks(request: DataRequest) -> TrainingData:
         raise UserError(
             "Segmentation takes no --class_cond, --random_crop or --skip_unreadable. Drop it."
         )
-    masks = Masks(data, settings.build(Scans))
+    masks = Masks(data, settings.build(Scans), request.fingerprint)
     largest = 256 if dist_util.dev().type == "cuda" else 128
     side = min(8 * math.ceil(max(masks.native_size) / 8), largest)
     masks.resize(settings["image_size"] if "image_size" in settings else Size(side, side))
     # A mask is nearly decided by its image, so it needs far less training than a picture does.
     steps = min(20000, max(1500, 5 * len(masks)))
-    usage = Usage((Data, Scans)).without(["labels", "num_classes"], "on segmentation")
+    usage = Usage((Data, Scans)).without(["labels", "num_classes", "split"], "on segmentation")
     return TrainingData(masks, usage, {"global_batch_size": 8, "total_training_steps": steps})

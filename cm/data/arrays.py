@@ -11,17 +11,14 @@ from numpy.typing import NDArray
 
 from cm import limits, storage
 from cm.data.mirror import Mirror
-from cm.errors import UserError, parsing
-
-_IMAGE_KEYS = ("arr_0", "images", "x", "data")
-_LABEL_KEYS = ("arr_1", "labels", "y")
+from cm.errors import parsing
 
 
 class Arrays:
     """The arrays of one file by name; a .npy holds arr_0."""
 
-    def __init__(self, path: str, mirror: Mirror) -> None:
-        self.path, self._mirror, self._file = path, mirror, mirror.local(path)
+    def __init__(self, path: str, mirror: Mirror, local: str = "") -> None:
+        self.path, self._mirror, self._file = path, mirror, local or mirror.local(path)
         self._members: dict[str, zipfile.ZipInfo] = {}
         if path.lower().endswith(".npz"):
             with parsing(path, "Write it again."), zipfile.ZipFile(self._file) as archive:
@@ -51,37 +48,6 @@ class Arrays:
         limits.check_room(os.path.dirname(target), member.file_size, what, mend)
         with zipfile.ZipFile(self._file) as archive, storage.writing(target) as file:
             shutil.copyfileobj(archive.open(member), file)
-
-    def images(self) -> NDArray[Any]:
-        """[N, H, W, C], uint8 or uint16."""
-        keys = [k for k in _IMAGE_KEYS if k in self.names] or self.names * (len(self.names) == 1)
-        if not keys:
-            raise UserError(f"{self.path} holds {', '.join(self.names)}. Name the images arr_0.")
-        images = self[keys[0]]
-        if images.dtype not in (np.uint8, np.uint16):
-            raise UserError(
-                f"{self.path} holds {images.dtype} images, whose range is unknown. "
-                "Save them as uint8, 0 to 255."
-            )
-        if images.ndim not in (3, 4) or not images.size:
-            raise UserError(f"{self.path} has shape {images.shape}. Save images as [N, H, W, C].")
-        if images.ndim == 3:
-            images = images[..., None]
-        elif images.shape[1] in (1, 3) and images.shape[3] > 4:
-            images = images.transpose(0, 2, 3, 1)
-        if len(images) > limits.IMAGES:
-            raise UserError(f"{self.path} holds over {limits.IMAGES:,} images. Save a part of it.")
-        limits.check_picture(f"Each image of {self.path}", *images.shape[1:])
-        return images
-
-    def labels(self, count: int) -> NDArray[np.integer] | None:
-        key = next((key for key in _LABEL_KEYS if key in self.names), None)
-        if key is None:
-            return None
-        labels = self[key]
-        if labels.dtype.kind not in "iu" or labels.size != count or labels.min() < 0:
-            raise UserError(f"{key} in {self.path} must be {count} whole-number labels from 0 up.")
-        return np.array(labels).ravel()
 
 
 def _mapped(path: str, offset: int) -> NDArray[Any]:

@@ -2,9 +2,10 @@
 
 import hashlib
 import os
+from collections.abc import Sequence
 
 from cm import storage
-from cm.data.sources import Source
+from cm.data.containers.base import Source
 
 
 def folder(kind: str) -> str:
@@ -19,8 +20,12 @@ def key(source: Source, purpose: tuple[object, ...]) -> str:
     """
     if storage.is_remote(source.path):
         return ""
-    digest = hashlib.sha256(repr((*purpose, source.fingerprint())).encode())
-    for path in source.files():
+    return key_of_files(source.files(), (*purpose, source.fingerprint()))
+
+
+def key_of_files(paths: Sequence[str], purpose: tuple[object, ...]) -> str:
+    digest = hashlib.sha256(repr(purpose).encode())
+    for path in paths:
         stat = os.stat(path)
         digest.update(repr((path, stat.st_size, stat.st_mtime_ns)).encode())
     return digest.hexdigest()[:32]

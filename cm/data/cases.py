@@ -1,25 +1,19 @@
 """Finds the images and masks of a segmentation folder, in MedSegDiff's three layouts."""
 
-import csv
-import io
 import posixpath
 import re
-import unicodedata
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from cm import limits, storage
-from cm.data import decode
+from cm import limits, log, storage, text
+from cm.data import decode, lists, released
 from cm.data.sources import listing
 from cm.errors import UserError
 
 MODALITIES = ("t1", "t1ce", "t2", "flair")
 _VOLUMES = (".nii.gz", ".nii")
 _MASK_SUFFIX = re.compile(r"[_-](mask|seg|segmentation|gt|label)$", re.IGNORECASE)
-_DELIMITERS = ",;\t|"
-_HEADER = re.compile(rf'^(.*[{_DELIMITERS}])?[" ]*+img[" ]*+([{_DELIMITERS}].*)?$', re.I | re.M)
 _COMMENT = re.compile(r"#(?!N/A$|[A-Z/0]+[!?]$)")  # a spreadsheet's #REF! is a cell, not a comment
 
 
@@ -36,20 +30,21 @@ class Case:
         return self.images[0].lower().endswith(_VOLUMES)
 
 
-def find(folder: str, data_name: str, training: bool) -> list[Case]:
+def find(folder: str, data_name: str, training: bool, as_released: bool = False) -> list[Case]:
     """Sorted by name. For training every case has a mask."""
     files = listing(folder, "--data_dir")
     if files is None:
         raise UserError(f"--data_dir {folder} is a file. Give the folder that holds the images.")
-    lists = [name for name in files if name.lower().endswith(".csv") and "/" not in name]
+    scans = [name for name in files if _is_scan(name, as_released)]
+    tables = [name for name in files if name.lower().endswith(".csv") and "/" not in name]
     paired = any(name.startswith("images/") for name in files)
     layout = data_name.upper()
-    if layout == "ISIC" or (not layout and not paired and lists):
-        cases = _listed(folder, _choose_list(folder, lists, training), set(files))
+    if layout == "ISIC" or (not layout and not paired and tables):
+        cases = _listed(folder, _choose_list(folder, tables, training), files, as_released)
     elif layout == "BRATS" or (not layout and not paired and any(map(_modality, files))):
         cases = _brats(files)
     else:
-        cases = _paired(files, loose=not paired and not training)
+        cases = _paired(scans, loose=not paired and not training)
     if not cases:
         raise UserError(
             f"{folder} holds no {data_name or 'segmentation'} data. Give a folder with images/ and "
@@ -71,13 +66,13 @@ def _stem(path: str) -> str:
     return posixpath.splitext(path[:-3] if path.lower().endswith(".gz") else path)[0]
 
 
-def _is_scan(name: str) -> bool:
-    return decode.is_image(name) or name.lower().endswith(_VOLUMES)
+def _is_scan(name: str, as_released: bool) -> bool:
+    is_image = released.is_image if as_released else decode.is_image
+    return is_image(name) or name.lower().endswith(_VOLUMES)
 
 
-def _paired(files: Sequence[str], loose: bool) -> list[Case]:
+def _paired(scans: Sequence[str], loose: bool) -> list[Case]:
     """By name; a mask's may end in _mask, _seg and the like. `loose` takes a bare folder."""
-    scans = list(filter(_is_scan, files))
     prefix = "" if loose else "images/"
     images = [(_stem(name.removeprefix(prefix)), name) for name in scans if name.startswith(prefix)]
     known = {stem for stem, _ in images}
@@ -120,9 +115,9 @@ def _brats(files: Sequence[str]) -> list[Case]:
     ]
 
 
-def _choose_list(folder: str, lists: Sequence[str], training: bool) -> str:
+def _choose_list(folder: str, tables: Sequence[str], training: bool) -> str:
     part = "Training" if training else "Test"
-    fitting = [name for name in lists if f"_{part}_".lower() in name.lower()] or lists
+    fitting = [name for name in tables if f"_{part}_".lower() in name.lower()] or tables
     if len(fitting) != 1:
         raise UserError(
             f"{folder} has {len(fitting)} lists that could be meant. "
@@ -131,68 +126,32 @@ def _choose_list(folder: str, lists: Sequence[str], training: bool) -> str:
     return fitting[0]
 
 
-def _text(data: bytes, where: str) -> str:
-    wide = data[:2] in (b"\xff\xfe", b"\xfe\xff")
-    for encoding in ("utf-16",) if wide else ("utf-8-sig", "gbk", "cp1252"):
-        with suppress(UnicodeError):
-            if "\0" not in (text := data.decode(encoding)):
-                return text
-    raise UserError(f"{where} is not text in a known encoding. Save it as CSV in UTF-8.")
-
-
-def _rows(where: str) -> Iterator[tuple[int, list[str]]]:
-    """Each row's first line number and cells."""
-    text = re.sub(r"\Asep=.\s*", "", _text(storage.read(where, limits.LIST_BYTES), where))
-    header = _HEADER.search(text.replace("\r", "\n"))
-    if header is None:
+def _listed(folder: str, name: str, files: Sequence[str], as_released: bool) -> list[Case]:
+    where, finder = storage.join(folder, name), lists.Finder(files)
+    contents = text.decoded(storage.read(where, limits.LIST_BYTES), where)
+    if not lists.has_header(contents, ["img"]):
         raise UserError(f"{where} lacks the header ,img,seg. Put it above the rows.")
-    delimiter = max(_DELIMITERS, key=header[0].count)
-    # Strict, or an unclosed quote would swallow the rows below; but spaces may follow a quote.
-    text = re.sub(rf'" +(?=[{delimiter}\r\n]|\Z)', '"', text)
-    reader = csv.reader(
-        io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True, strict=True
-    )
-    line = 1
-    try:
-        for row in reader:
-            yield line, [cell.strip() for cell in row]
-            line = reader.line_num + 1
-    except csv.Error as error:
-        raise UserError(
-            f"Line {line} of {where} is not valid CSV ({error}). Look for an unclosed quote."
-        ) from error
 
+    def file_of(row: lists.Row, title: str) -> str | None:
+        written = row.cells.get(title, "")
+        if written and finder.get(written) is None:
+            raise UserError(
+                f"Line {row.line} of {where} names {written[:200]!r}, which is not below that "
+                "folder. Paths are relative to --data_dir."
+            )
+        return finder.get(written)
 
-def _composed(name: str) -> str:
-    """macOS keeps a letter and its accent apart, and most other systems join them."""
-    return unicodedata.normalize("NFC", name)
-
-
-def _listed(folder: str, name: str, files: set[str]) -> list[Case]:
-    where = storage.join(folder, name)
-    columns: list[int | None] = []
-    composed = {_composed(file): file for file in files}
     cases = []
-    for line, cells in _rows(where):
-        if not any(cells) or _COMMENT.match(cells[0]):
-            continue
-        if not columns:
-            titles = [cell.lower() for cell in cells]
-            if max(titles.count("img"), titles.count("seg")) > 1:
-                raise UserError(f"Line {line} of {where} has a column's title twice. Remove one.")
-            if "img" in titles:  # what stands above the header is a title
-                columns = [titles.index("img"), titles.index("seg") if "seg" in titles else None]
-            continue
-        image, mask = (cells[c] if c is not None and c < len(cells) else "" for c in columns)
-        image, mask = (p and posixpath.normpath(p.replace("\\", "/")) for p in (image, mask))
-        if not image:
-            raise UserError(f"Line {line} of {where} has nothing under img. Fill it in.")
-        image, mask = (p if p in files else composed.get(_composed(p), p) for p in (image, mask))
-        for path in (image, mask) if mask else (image,):
-            if path not in files:
-                raise UserError(
-                    f"Line {line} of {where} names {path[:200]!r}, which is not below that "
-                    "folder. Paths are relative to --data_dir."
-                )
-        cases.append(Case(_stem(posixpath.basename(image)), (image,), mask or None))
+    for row in lists.rows(contents, where, ["img"], also=["seg"]):
+        if _COMMENT.match(row.first):
+            if (
+                as_released
+                or row.first.startswith("# ")
+                or not finder.get(row.cells.get("img", ""))
+            ):
+                continue
+            log.notice(f"rows of {where} that begin with # are used; '# ' begins a comment.")
+        if (image := file_of(row, "img")) is None:
+            raise UserError(f"Line {row.line} of {where} has nothing under img. Fill it in.")
+        cases.append(Case(_stem(posixpath.basename(image)), (image,), file_of(row, "seg")))
     return cases

@@ -105,6 +105,7 @@ class Dataset(ABC):
     fingerprint: str
     summary: str
     probe = Condition()
+    is_latent = False  # whether its examples are a VAE's latents already
 
     @abstractmethod
     def __len__(self) -> int: ...

@@ -1,11 +1,13 @@
 """Any picture file to clean pixels, and those to a given size.
 
-Pixels are [H, W, C] arrays on the scale 0..255: uint8, or float32 where the file had 16 bits.
+Pixels are [H, W, C] arrays on the scale 0..255: uint8, or float32 where the file had more bits.
 """
 
+import importlib
 import math
 import warnings
 from contextlib import suppress
+from functools import cache
 from typing import IO, Any
 
 import numpy as np
@@ -17,11 +19,12 @@ from cm.errors import Unreadable, UserError, parsing
 from cm.flags import Size
 
 Pixels = NDArray[Any]
-FIRST_EXTENSIONS = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff", ".gif")
-EXTENSIONS = (*FIRST_EXTENSIONS, ".avif", ".jfif", ".jpe", ".pbm", ".pgm", ".ppm", ".pnm")
-UNSUPPORTED = (".heic", ".heif", ".jxl", ".jp2", ".tga", ".exr", ".dcm")
 WHOLE = Size(limits.PIXELS, limits.PIXELS)
-_FORMATS = ("PNG", "JPEG", "WEBP", "BMP", "TIFF", "GIF", "AVIF", "PPM")
+# Pillow only recognises these, or would start another program, or they are films.
+_NO_STILLS = ("BUFR", "EPS", "FLI", "GRIB", "HDF5", "IPTC", "MPEG", "WMF")
+_BITS, _PHOTOMETRIC, _SAMPLE_FORMAT = 258, 262, 339  # TIFF's tags
+_WHITE_IS_ZERO, _SIGNED = 0, 2
+_OVERSHOOT = 0.25  # of floats, which resampling takes a little past 0..1
 _HUGE, _AMPLE = 100_000_000, Size(4096, 4096)
 _ORIENTATION = 0x0112
 _UPRIGHT = {
@@ -40,8 +43,28 @@ if Image.MAX_IMAGE_PIXELS is not None:
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 
+@cache
+def _formats() -> tuple[str, ...]:
+    """Pillow's still formats, and HEIC if its extra is installed."""
+    Image.preinit()  # which puts the common ones first
+    Image.init()
+    with suppress(ImportError):
+        importlib.import_module("pillow_heif").register_heif_opener()
+    return tuple(name for name in Image.ID if name not in _NO_STILLS)
+
+
+@cache
+def _extensions() -> tuple[str, ...]:
+    formats = (*_formats(), "MPO")  # which the JPEG reader opens
+    return tuple(end for end, name in Image.registered_extensions().items() if name in formats)
+
+
 def is_image(name: str) -> bool:
-    return name.lower().endswith(EXTENSIONS)
+    return name.lower().endswith(_extensions())
+
+
+def pages(file: IO[bytes]) -> int:
+    return int(getattr(Image.open(file, formats=_formats()), "n_frames", 1))
 
 
 def opened(file: IO[bytes], name: str, at_least: Size | None = None) -> Image.Image:
@@ -52,7 +75,7 @@ def opened(file: IO[bytes], name: str, at_least: Size | None = None) -> Image.Im
     """
     with parsing(name, "Replace or remove it."):
         try:
-            image = Image.open(file, formats=_FORMATS)
+            image = Image.open(file, formats=_formats())
         except Image.DecompressionBombError as error:
             raise Unreadable(f"{name} has over {limits.PIXELS:,} pixels. Shrink it.") from error
         except Image.UnidentifiedImageError as error:
@@ -60,6 +83,8 @@ def opened(file: IO[bytes], name: str, at_least: Size | None = None) -> Image.Im
         limits.check_picture(name, image.height, image.width)
         if at_least is not None or image.width * image.height > _HUGE:
             image.draft(None, (max(at_least or _AMPLE),) * 2)
+        if image.format == "PNG" and image.tile:  # loading forgets the file's depth
+            image.info["raw_mode"] = image.tile[0].args
         image.load()
         turn = _turn(image)
         return image if turn is None else image.transpose(turn)
@@ -72,13 +97,20 @@ def _turn(image: Image.Image) -> Image.Transpose | None:
     return None
 
 
-def clean(image: Image.Image, name: str) -> Pixels:
-    """Grey or RGB, with transparency laid on white."""
-    if image.mode.startswith("I") or image.mode == "F":
-        values, top = np.asarray(image, np.float32), 1 if image.mode == "F" else 65535
-        if not 0 <= values.min() <= values.max() <= top:
-            raise Unreadable(f"{name} has values outside 0..{top}. Save it with 8 or 16 bits.")
-        return (values / np.float32(top / 255))[:, :, None]
+def clean(image: Image.Image, name: str, as_released: bool = False) -> Pixels:
+    """Grey or RGB, with transparency laid on white.
+
+    The first release did not look at a file's own depth, sign and polarity.
+    """
+    tags = {} if as_released else getattr(image, "tag_v2", {})
+    is_signed = _SIGNED in tags.get(_SAMPLE_FORMAT, ())
+    if image.mode.startswith("I") or image.mode == "F" or is_signed:
+        pixels = _deep(image, tags, name)
+        if "transparency" in image.info and not as_released:
+            pixels[np.asarray(image) == image.info["transparency"]] = 255
+        return pixels[:, :, None]
+    if "transparency" in image.info and not as_released:
+        image = _with_key_in_8_bits(image)
     indexed, grey = image.mode in ("P", "PA"), image.mode in ("1", "L", "LA", "La")
     if image.has_transparency_data:
         white = Image.new("RGBA", image.size, "white")
@@ -86,6 +118,38 @@ def clean(image: Image.Image, name: str) -> Pixels:
     mode = "L" if grey else "RGB"
     pixels = np.atleast_3d(np.asarray(image if image.mode == mode else image.convert(mode)))
     return pixels[:, :, :1] if indexed and is_grey(pixels) else pixels
+
+
+def _deep(image: Image.Image, tags: Any, name: str) -> Pixels:
+    """Grey of any type. Its type's whole range is 0..255, so that all files share one scale."""
+    values, low = np.asarray(image), 0
+    bits, is_signed = tags.get(_BITS, (16,))[0], _SIGNED in tags.get(_SAMPLE_FORMAT, ())
+    if image.mode == "F":
+        if not -_OVERSHOOT <= values.min() <= values.max() <= 1 + _OVERSHOOT:
+            raise Unreadable(f"{name} has floats far outside 0..1. Scale them to that range.")
+        values, span = values.clip(0, 1), 1
+    else:
+        if bits in (8, 32) and tags:  # Pillow gives these one sign, whatever the file's
+            values = values.view(f"{'i' if is_signed else 'u'}{values.itemsize}")
+        if values.dtype == np.int32 and (bits == 32 or not tags):
+            # This is also how Pillow holds and saves pictures of 16 bits.
+            fits = 0 <= values.min() <= values.max() < 2**16
+            bits, is_signed = (16, False) if fits else (32, True)
+        low, span = -(2 ** (bits - 1)) if is_signed else 0, 2**bits - 1
+    pixels = (values.astype(np.float32) - np.float32(low)) / np.float32(span / 255)
+    return 255 - pixels if tags.get(_PHOTOMETRIC) == _WHITE_IS_ZERO else pixels
+
+
+def _with_key_in_8_bits(image: Image.Image) -> Image.Image:
+    """Pillow brings a PNG's pixels to 8 bits, but not the colour that stands for transparent."""
+    key, raw_mode = image.info["transparency"], image.info.get("raw_mode")
+    if raw_mode == "RGB;16B":
+        key = tuple(value >> 8 for value in key)
+    elif raw_mode in ("L;2", "L;4") and key < 16:
+        key *= 85 if raw_mode == "L;2" else 17
+    image = image.copy()
+    image.info["transparency"] = key
+    return image
 
 
 def is_grey(pixels: Pixels) -> bool:

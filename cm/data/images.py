@@ -11,11 +11,12 @@ from torch.nn import functional as F
 
 from cm import dist_util, log
 from cm.data import caches, classes, decode
-from cm.data.classes import Classes
+from cm.data.containers.base import Source
 from cm.data.dataset import Cache, Dataset, Draws, Example, mirrored
 from cm.data.decode import Pixels, Unreadable
+from cm.data.labels import Classes
 from cm.data.options import Data
-from cm.data.sources import Source
+from cm.diffusion.condition import Condition
 from cm.errors import UserError
 from cm.flags import Size
 
@@ -56,8 +57,8 @@ def find_classes(source: Source, data: Data, prefix_first: bool) -> Classes | No
     if data.class_cond is False:
         return None
     found = source.classes(data.labels, prefix_first)
-    if found is None:
-        loose = classes.loose_file(source.names)
+    if found is None and find_vectors(source, data) is None:
+        loose = classes.loose_file(source.names) if source.has_files else None
         why = f"{loose} lies outside the class folders" if loose else "there are none"
         if data.class_cond:
             raise UserError(
@@ -69,7 +70,60 @@ def find_classes(source: Source, data: Data, prefix_first: bool) -> Classes | No
     return found
 
 
-class Images(Dataset):
+def find_vectors(source: Source, data: Data) -> NDArray[np.float32] | None:
+    """Labels that are lists of numbers, for the vector condition."""
+    if data.class_cond is False or data.labels != "auto" or source.as_released:
+        return None
+    return source.stated.vectors()
+
+
+class Labelled(Dataset):
+    """What is known of a source's pictures besides their pixels: classes, or vectors."""
+
+    def __init__(
+        self, source: Source, data: Data, found: Classes | None, vectors: NDArray[np.float32] | None
+    ) -> None:
+        self.source, self.data, self._vectors = source, data, vectors
+        self.labels: NDArray[np.int64]
+        names, self.labels = found or ((), np.full(len(source), -1))
+        if names and (data.num_classes or len(names)) < len(names):
+            raise UserError(
+                f"{source.path} has {len(names)} classes, more than --num_classes "
+                f"{data.num_classes}. Raise it, or choose other --labels."
+            )
+        self.traits = {
+            "class_names": names,
+            "num_classes": (data.num_classes or len(names)) if names else 0,
+            "vector_size": 0 if vectors is None else vectors.shape[1],
+        }
+        if vectors is not None:
+            self.probe = Condition(vector=torch.from_numpy(vectors[source.spread(_PROBED)]))
+
+    def __len__(self) -> int:
+        return len(self.source)
+
+    def labelled(self, index: int, x: NDArray[np.float32]) -> Example:
+        vector = None if self._vectors is None else self._vectors[index]
+        return Example(x, int(self.labels[index]), vector=vector)
+
+    def labels_in_words(self) -> str:
+        names, size = self.traits["class_names"], self.traits["vector_size"]
+        words = f"a vector of {size} number(s) each" if size else _class_counts(names, self.labels)
+        with suppress(UserError):  # a broken label file matters only to those who read it
+            stated = self.source.stated
+            if (
+                names
+                and self.source.has_files
+                and self.data.labels == "auto"
+                and not stated.is_final
+            ):
+                words += "; they are a guess from the names, which --class_cond False undoes"
+            if stated.captions:
+                words += "; the captions are unused"
+        return words
+
+
+class Images(Labelled):
     def __init__(
         self,
         source: Source,
@@ -78,40 +132,30 @@ class Images(Dataset):
         seen: Survey,
         found: Classes | None,
         low_res: int = 0,
+        vectors: NDArray[np.float32] | None = None,
     ) -> None:
-        self.source, self.data, self.size, self.fingerprint = source, data, size, seen.fingerprint
+        super().__init__(source, data, found, vectors)
+        self.size, self.fingerprint = size, seen.fingerprint
         self.channels = data.channels or seen.channels
         self._assumed_grey = self.channels == seen.channels == 1
         if self.channels != seen.channels and {self.channels, seen.channels} != {1, 3}:
             raise UserError(
                 f"--channels {self.channels} does not suit pictures with {seen.channels}. Drop it."
             )
-        self.labels: NDArray[np.int64]
-        names, self.labels = found or ((), np.full(len(source), -1))
-        if names and (data.num_classes or len(names)) < len(names):
-            raise UserError(
-                f"{source.path} has {len(names)} classes, more than --num_classes "
-                f"{data.num_classes}. Raise it, or choose other --labels."
-            )
         self.low_res = (
             Size(low_res, max(1, size.width * low_res // size.height)) if low_res else None
         )
-        self.traits = {
+        self.traits |= {
             "image_size": size,
             "channels": self.channels,
-            "class_names": names,
-            "num_classes": (data.num_classes or len(names)) if names else 0,
             "cond_channels": self.channels if low_res else 0,
             "low_res": low_res,
         }
         self.summary = (
             f"{len(source)} images from {source.path}, at {size.height}x{size.width} with "
-            f"{self.channels} channel(s); {_class_counts(names, self.labels)}"
+            f"{self.channels} channel(s); {self.labels_in_words()}"
         )
         self._cache = Cache()
-
-    def __len__(self) -> int:
-        return len(self.source)
 
     def example(self, index: int, draws: Draws) -> Example:
         if self.data.random_crop:
@@ -121,12 +165,12 @@ class Images(Dataset):
         x = decode.signed(pixels)
         x = mirrored(x, draws) if self.data.random_flip else x
         small = None if self.low_res is None else shrink(x, self.low_res)
-        return Example(x, int(self.labels[index]), small)
+        return self.labelled(index, x)._replace(image=small)
 
     def conditions(self, index: int, draws: Draws) -> Example:
         if self.low_res:
             return self.example(index, draws)
-        return Example(np.empty(0, np.float32), int(self.labels[index]))
+        return self.labelled(index, np.empty(0, np.float32))
 
     def cache_key(self) -> str:
         return caches.key(self.source, (self.size, self.channels))

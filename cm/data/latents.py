@@ -28,6 +28,11 @@ Posterior = Callable[[Tensor], Tensor]
 """From pictures to [B, 2, C, H, W]: the means and standard deviations of their latents."""
 
 
+def drawn(mean: NDArray[np.float32], std: NDArray[np.float32], draws: Draws) -> NDArray[np.float32]:
+    """From a posterior. The first of the draws is free, because latents are never cropped."""
+    return mean + std * Rng(int(draws[0] * 2**52), [0]).normal("posterior", mean.shape)[0].numpy()
+
+
 class Latents(Dataset):
     """The cache holds each picture's posterior, and each example is a fresh draw from it.
 
@@ -63,9 +68,7 @@ class Latents(Dataset):
         if np.isnan(mean).any():
             self._pictures.example(index, draws)  # which names the file
             raise Unreadable(f"Picture {index} could not be encoded. Remove {self._folder}.")
-        # The first draw is free, because latents are never cropped.
-        noise = Rng(int(draws[0] * 2**52), [0]).normal("posterior", mean.shape)[0].numpy()
-        return self._pictures.conditions(index, draws)._replace(x=mean + std * noise)
+        return self._pictures.conditions(index, draws)._replace(x=drawn(mean, std, draws))
 
     def _path(self, part: int) -> str:
         return os.path.join(self._folder, f"{part:06d}.npy")

@@ -10,7 +10,15 @@ from cm.flags import flag
 class Data:
     """Data"""
 
-    data_dir: str = flag("", "a folder, .zip, .npz or .npy, local or remote; empty: the demo")
+    data_dir: str = flag(
+        "", "a folder, an archive or a data set's files, local or remote; empty: the demo"
+    )
+    split: str = flag(
+        "train",
+        "the part to use, where the data has such parts",
+        choices=("train", "val", "test", "all"),
+        since=2,
+    )
     class_cond: bool | None = flag(None, "condition on classes; default: if the data has any")
     labels: str = flag(
         "auto",

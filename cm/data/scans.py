@@ -28,8 +28,8 @@ class Mask:
 
 
 class Reader:
-    def __init__(self, folder: str, mirror: Mirror) -> None:
-        self.folder, self._mirror = folder, mirror
+    def __init__(self, folder: str, mirror: Mirror, as_released: bool = False) -> None:
+        self.folder, self._mirror, self._as_released = folder, mirror, as_released
 
     def where(self, name: str) -> str:
         return storage.join(self.folder, name)
@@ -40,7 +40,7 @@ class Reader:
             picture = self._picture(case.images[0])
             if picture.mode.startswith("I") or picture.mode == "F":
                 return stretch(np.asarray(picture, np.float32))[None, :, :, None]
-            return decode.clean(picture, self.where(case.images[0]))[None]
+            return decode.clean(picture, self.where(case.images[0]), self._as_released)[None]
         stacks = [self._volume(name, case) for name in case.images]
         for name, stack in zip(case.images, stacks, strict=True):
             if stack.shape != stacks[0].shape:

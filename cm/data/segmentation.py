@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from cm import dist_util, limits, storage
 from cm.data import cases as layouts
-from cm.data import decode, scans
+from cm.data import decode, released, scans
 from cm.data.cases import Case
 from cm.data.dataset import Cache, Dataset, Draws, Example, mirrored
 from cm.data.mirror import Mirror
@@ -32,12 +32,16 @@ class _Seen:
 class Masks(Dataset):
     """Call `resize` before use. All ranks must construct it, and share the first look."""
 
-    def __init__(self, data: Data, options: Scans) -> None:
+    def __init__(self, data: Data, options: Scans, trained_on: str = "") -> None:
+        """`trained_on` is the fingerprint of the data that a resumed run had."""
+        is_old = released.is_its(trained_on)
         folder = storage.absolute(data.data_dir)
         self._mirror, self._cache = Mirror(), Cache()
-        self._reader = scans.Reader(folder, self._mirror)
+        self._reader = scans.Reader(folder, self._mirror, is_old)
         self._flip, self._binary = data.random_flip, options.binary_masks
-        self._cases = dist_util.from_rank0(lambda: layouts.find(folder, options.data_name, True))
+        self._cases = dist_util.from_rank0(
+            lambda: layouts.find(folder, options.data_name, True, is_old)
+        )
         seen = self._look()
         self._starts = np.cumsum([0] + [case.shape[0] for case in seen])
         self._values = _labels(self._cases, seen)
@@ -57,7 +61,8 @@ class Masks(Dataset):
             "mask_mode": "binary" if self._binary else styled.mode,
             "mask_palette": styled.palette,
         }
-        self.fingerprint = hashlib.sha256(repr((self._cases, seen)).encode()).hexdigest()[:16]
+        digest = hashlib.sha256(repr((self._cases, seen)).encode()).hexdigest()[:16]
+        self.fingerprint = released.versioned(digest, is_old)
         self.summary = (
             f"{len(self)} images in {len(seen)} cases from {folder}, with {self._channels} "
             f"channel(s); mask values {', '.join(map(str, self._values))}"

@@ -72,6 +72,7 @@ class Spec(Architecture):
         "", "work on the latents of this diffusers AutoencoderKL: a folder or Hub name", since=2
     )
     vae_digest: str = added("")  # of its encoder, which decides what the latents mean
+    unclipped: bool = added(False)  # its own program samples it without clipping
 
     @property
     def picture_shape(self) -> tuple[int, int, int]:

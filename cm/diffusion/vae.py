@@ -16,6 +16,7 @@ from cm import limits, records
 from cm.diffusion.codecs import Codec
 from cm.diffusion.options import Spec
 from cm.errors import UserError, first_line, require
+from cm.networks.diffusers import variant_in
 
 _PIXELS_AT_ONCE = 2**19  # an image's activations take about 3 kB a pixel
 _FIELDS = {
@@ -98,6 +99,12 @@ def traits(name: str, device: torch.device) -> dict[str, Any]:
     }
 
 
+def scaling(name: str, device: torch.device) -> tuple[Any, Any, int]:
+    """Its shift and its scale as [C, 1, 1] arrays, and the channels of its pictures."""
+    found = _load(name, device)
+    return found.shift.cpu().numpy(), found.scale.cpu().numpy(), found.net.config.in_channels
+
+
 def check_channels(spec: Spec, device: torch.device) -> None:
     wanted = _load(spec.vae, device).net.config.in_channels
     if spec.channels not in (1, wanted):
@@ -137,7 +144,11 @@ def _read(name: str) -> Any:
                     raise ValueError(f"it is a {kind}")
                 _check_config(diffusers.AutoencoderKL, config)
                 net, report = diffusers.AutoencoderKL.from_pretrained(
-                    path, subfolder=subfolder, output_loading_info=True, low_cpu_mem_usage=False
+                    path,
+                    subfolder=subfolder,
+                    output_loading_info=True,
+                    low_cpu_mem_usage=False,
+                    variant=variant_in(os.path.join(path, subfolder or "")),
                 )
                 if report["missing_keys"]:
                     raise ValueError(f"it lacks {report['missing_keys'][0]}")

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from cm import log
 from cm.data import decode
-from cm.data.sources import Source, Stack
+from cm.data.containers.base import Source
 from cm.diffusion.options import Spec
 from cm.errors import UserError
 from cm.flags import Size
@@ -35,7 +35,8 @@ def labels_of(source: Source, spec: Spec, wanted: Sequence[str], count: int) -> 
     found = source.classes(prefix_first=not spec.class_names)
     if found is not None:
         names, labels = found
-        by_name = bool(spec.class_names) and not isinstance(source, Stack)
+        are_numbers = not source.has_files and all(map(str.isdecimal, names))
+        by_name = bool(spec.class_names) and not are_numbers
         if by_name and set(names) <= set(spec.labels):
             return np.resize(np.array([spec.labels.index(name) for name in names])[labels], count)
         if not by_name and len(names) <= spec.num_classes:

@@ -13,7 +13,7 @@ import numpy as np
 
 from cm import __version__, dist_util, guard, limits, log, purposes, records, storage
 from cm.data import decode
-from cm.data.sources import Source, Stack
+from cm.data.containers.base import Source
 from cm.generation import outputs, unfinished
 from cm.generation.background import consumed_in_thread
 from cm.generation.draw import Labels
@@ -48,8 +48,7 @@ class SampleFiles:
 
     @cached_property
     def _named(self) -> list[str]:
-        by_name = self.given is not None and not isinstance(self.given, Stack)
-        return outputs.output_names(self.given.names) if self.given and by_name else []
+        return outputs.output_names(self.given.names) if self.given and self.given.has_files else []
 
     @property
     def _has_pictures(self) -> bool:

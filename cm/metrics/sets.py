@@ -12,9 +12,11 @@ from numpy.typing import NDArray
 from cm import dist_util, log, storage
 from cm.data import caches, decode
 from cm.data.arrays import Arrays
+from cm.data.containers.base import Source
+from cm.data.containers.stacks import Stack
 from cm.data.loader import share
 from cm.data.mirror import Mirror
-from cm.data.sources import Source, Stack, open_source
+from cm.data.sources import open_source
 from cm.errors import UserError
 from cm.flags import Size
 from cm.metrics import summary
@@ -86,10 +88,11 @@ class ImageSet:
 
 
 def _check_range(source: Stack) -> None:
-    top = max(int(source.images[index].max()) for index in source.spread(256))
-    if 0 < top <= (1 if source.images.dtype == np.uint8 else 255):
+    dtype = source.raw(0).dtype
+    top = max(int(source.raw(index).max()) for index in source.spread(256))
+    if 0 < top <= (1 if dtype == np.uint8 else 255):
         raise UserError(
-            f"{source.path} is {source.images.dtype}, but its values end at {top}. "
+            f"{source.path} is {dtype}, but its values end at {top}. "
             "Save the images as uint8, 0 to 255."
         )
 

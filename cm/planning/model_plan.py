@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from cm.checkpoints import stated_flags
-from cm.data.sources import same_data
+from cm.data.containers.base import same_data
 from cm.diffusion import guidance as guiding
 from cm.diffusion.options import Guidance, Spec
 from cm.diffusion.preconditioners import preconditioner_of

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from cm.checkpoints.formats.published import PUBLISHED
+from cm.checkpoints.formats.published import IMPROVED, PUBLISHED
 from cm.methods.table import METHODS
 
 Values = dict[str, Any]
@@ -59,9 +59,23 @@ GD_SIGNS = (
 """Flags that mark a line as guided-diffusion's."""
 
 
+def _improved_recipe(name: str, values: Values) -> tuple[str, Values]:
+    lr, batch = {
+        "imagenet64_cond_270M_250K": (3e-4, 2048),
+        "upsample_cond_500K": (3e-4, 256),
+        "lsun_uncond_100M_2400K_bs64": (2e-5, 128),
+    }.get(name, (1e-4, 128))
+    values |= {"lr": lr, "global_batch_size": batch}
+    if "vlb" in name:
+        values |= {"use_kl": True, "schedule_sampler": "loss-second-moment"}
+    return "super_res_train" if "small_size" in values else "guided-diffusion", values
+
+
 def _recipe(name: str) -> tuple[str, Values]:
     """How a published checkpoint was trained, as far as its authors say."""
     values = {key: value for key, value in PUBLISHED[name].items() if key != "sigma_mid"}
+    if name in IMPROVED:
+        return _improved_recipe(name, values)
     values["use_fp16"] = name != "512x512_diffusion" and "classifier" not in name
     if name == "128x128_classifier":
         values |= {"total_training_steps": 300000, "anneal_lr": True, "weight_decay": 0.05}

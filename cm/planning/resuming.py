@@ -6,6 +6,7 @@ from cm.checkpoints import stated_flags
 from cm.errors import UserError
 from cm.flags import spell
 from cm.methods.base import Stage
+from cm.methods.table import METHODS
 from cm.planning.facts import Facts, Resumed, TrainCommand
 from cm.planning.settings import Settings
 from cm.planning.usage import Usage
@@ -44,7 +45,21 @@ def flags(settings: Settings, command: TrainCommand, facts: Facts) -> dict[str, 
             )
     if any(name in settings.given for name in _PRECISION):  # the two could contradict each other
         before = {name: value for name, value in before.items() if name not in _PRECISION}
-    return before
+    return before | _new_length(settings, before)
+
+
+def _new_length(settings: Settings, before: dict[str, Any]) -> dict[str, int]:
+    """Where the learning rate falls to 0 at the run's end, moving either one moves the other."""
+    end, annealed = before.get("total_training_steps", 0), before.get("lr_anneal_steps", 0)
+    if before.get("anneal_lr") and end == annealed and "total_training_steps" in settings.given:
+        return {"lr_anneal_steps": settings["total_training_steps"]}
+    new = settings.given.get("lr_anneal_steps", annealed)
+    by_stage = (
+        "training_mode" in before and METHODS[before["training_mode"]].load().anneals_each_stage
+    )
+    if new not in (0, annealed) and not by_stage and (end in (0, annealed) or new > end):
+        return {"total_training_steps": new}
+    return {}
 
 
 def changed(settings: Settings, facts: Facts) -> dict[str, Any]:

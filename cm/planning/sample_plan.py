@@ -56,6 +56,7 @@ def _as_openai(settings: Settings, spec: Spec) -> Settings:
 
 
 def solver(settings: Settings, spec: Spec) -> tuple[Plan, Usage]:
+    settings = settings.then("model", {"clip_denoised": False} if spec.unclipped else {})
     options = settings.build(Solver)
     plan = plans.plan(spec, options)
     if plan.sampler == "multistep" and options.ts:

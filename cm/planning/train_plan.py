@@ -7,6 +7,7 @@ from typing import Any
 
 from cm import config
 from cm.checkpoints import power_ema
+from cm.checkpoints.formats import openai
 from cm.data.options import Data
 from cm.diffusion.options import Spec
 from cm.errors import UserError
@@ -28,6 +29,7 @@ _OF_THE_LAUNCH = (
     "out_dir", "resume_checkpoint", "gpus", "dry_run", "dry_run_ranks", "batch_size",
     "predict_xstart",
 )  # fmt: skip
+_RESCALING = ("rescale_timesteps", "rescale_learned_sigmas")
 # Idle now, these may take effect when the run goes on elsewhere or gets an end.
 _ALWAYS_KEPT = ("deterministic", "use_fp16", "low_memory", "lr_decay", "graphs")
 
@@ -89,6 +91,9 @@ def plan(typed: Settings, command: TrainCommand, facts: Facts) -> TrainPlan:
     notices = [*used.notices(settings, where), *resuming.notices(settings, facts, used)]
     if typed.given.get("global_batch_size", run.global_batch_size) != run.global_batch_size:
         notices.append("--global_batch_size has no effect beside --batch_size.")
+    if not facts.record and (lineage.family or lineage.sign):
+        unstated = [name for name in _RESCALING if name in used and name not in settings]
+        notices += openai.rescaling_notices(spec.diffusion_steps, unstated)
     helpers = {"teacher": facts.teacher, "guide": facts.guide}
     version = _format_version(settings, used, spec)
     return TrainPlan(

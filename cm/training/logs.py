@@ -15,6 +15,7 @@ from PIL import Image
 from cm import dist_util, log, scratch, storage
 from cm.checkpoints import run_folder
 from cm.errors import UserError, require
+from cm.text import decoded
 
 _FORMATS = ("stdout", "log", "csv", "json", "tensorboard")
 Row = Mapping[str, Any]
@@ -111,9 +112,11 @@ class RunLog:
         """Its rows, also as a spreadsheet saves them. If some are unreadable, a copy is kept."""
         if not os.path.exists(path := self._path("progress", "csv")):
             return []
-        text = storage.read(path).decode("utf-8-sig", errors="replace")
-        rows, understood = _rows_of(text)
-        if not understood or "\ufffd" in text:
+        rows: list[Row] = []
+        understood = False
+        with suppress(UserError):  # it is no text
+            rows, understood = _rows_of(decoded(storage.read(path), path))
+        if not understood:
             place = run_folder.copy_aside(self._local, [self._name("progress", "csv")])
             log.warn(f"{path} has lines that are not cm's. The file as it was is in {place}.")
         return rows

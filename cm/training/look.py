@@ -20,6 +20,7 @@ from cm.training.materials import DataRequest, OpenData, Start, TrainingData
 from cm.training.resume import Saved
 
 _FROM_THE_DATA = ("image_size", "class_cond", "small_size", "training_mode")
+_FAINT = 0.1
 _OF_THE_STUDENT = ("training_mode", *(name for name in stated_flags.FREE if name != "vae"))
 
 
@@ -92,6 +93,8 @@ def _absolute_paths(settings: Settings) -> dict[str, str]:
 
 def encoded(data: TrainingData, plan: TrainPlan) -> TrainingData:
     """The data as the latents of the plan's model. All ranks must call."""
+    if data.dataset.is_latent:
+        return data
     vae.check_channels(plan.spec, dist_util.dev())
     latents = partial(
         Latents, data=plan.data, spec=plan.spec, posterior=vae.Vae(plan.spec).posterior
@@ -102,7 +105,14 @@ def encoded(data: TrainingData, plan: TrainPlan) -> TrainingData:
 
 def compare_contrast(std: float, spec: Spec) -> None:
     """Say how the data's standard deviation compares with what the noise levels assume."""
-    if spec.form != "continuous" or spec.mask_values:
+    if spec.mask_values:
+        return
+    if spec.form != "continuous":
+        if std < _FAINT:
+            log.warn(
+                f"the data has very little contrast (standard deviation {std:.2g} in -1..1), as "
+                "when 12 bits lie in 16-bit files. Scale the pictures to their type's range."
+            )
         return
     std = max(std, 1e-3)
     suited = f"--sigma_data {std:.2g} --sigma_log_mean {math.log(std) - 0.5:.2g}"

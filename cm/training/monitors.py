@@ -139,7 +139,7 @@ class Monitors:
         run_log.picture(path, step)
         means = samples.mean((0, 2, 3)).tolist()
         ours, data = (", ".join(f"{mean:.2f}" for mean in found) for found in (means, self._means))
-        log.say(f"preview {path}: channel means {ours}; the data's {data}")
+        log.say(f"preview {path}: channel means {ours}; the data's {data or 'are unknown'}")
         return {f"preview_mean_{channel}": mean for channel, mean in enumerate(means)}
 
     @torch.no_grad()

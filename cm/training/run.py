@@ -94,6 +94,7 @@ def prepare(
         room.check(plan, Materials(data, data.dataset, [], network))
     pictures = data.dataset
     means, std = statistics(pictures)
+    means = [] if pictures.is_latent else means
     if plan.spec.vae and not (plan.run.dry_run or finished):
         data = look.encoded(data, plan)
         look.compare_contrast(statistics(data.dataset)[1], plan.spec)

@@ -147,6 +147,48 @@ def test_an_absurd_config_is_refused(file, change, said):
     cli("image_sample", model_path="pipe").refused(said)
 
 
+@pytest.mark.parametrize(
+    "kind, field, value",
+    [
+        ("DDPMScheduler", "clip_sample_range", 2.0),
+        ("DDPMScheduler", "rescale_betas_zero_snr", True),
+        ("DDPMScheduler", "variance_type", "learned"),
+        ("DDPMScheduler", "timestep_spacing", "trailing"),
+        ("DDIMScheduler", "steps_offset", 1),
+        ("DPMSolverMultistepScheduler", "use_karras_sigmas", True),
+        ("CMStochasticIterativeScheduler", "s_noise", 0.5),
+    ],
+)
+def test_a_field_that_is_not_followed_is_refused_by_name(kind, field, value):
+    path = pipeline(scheduler=getattr(diffusers, kind)(**{field: value}))
+    cli("image_sample", model_path=path, num_samples=1, steps=2).refused(f"{field}={value}")
+
+
+def test_a_scheduler_that_does_not_clip_is_followed():
+    path = pipeline(scheduler=diffusers.DDIMScheduler(clip_sample=False))
+    ours = cm.sample(
+        cm.load(path, precision="fp32"),
+        noise=(noise := torch.randn(2, 3, 8, 8)),
+        use_ddim=True,
+        timestep_respacing="ddim5",
+    )
+    pipe = diffusers.DDIMPipeline.from_pretrained(path)
+    pipe.scheduler.set_timesteps(5)
+    for t in pipe.scheduler.timesteps:
+        noise = pipe.scheduler.step(pipe.unet(noise, t).sample, t, noise).prev_sample
+    torch.testing.assert_close(ours, noise.clamp(-1, 1), atol=5e-3, rtol=0)
+
+
+def test_a_trainers_checkpoint_and_a_lone_variant_load():
+    average = diffusers.UNet2DModel.from_pretrained(pipeline("other"), subfolder="unet").half()
+    diffusers.UNet2DModel.from_pretrained(pipeline("out"), subfolder="unet").save_pretrained(
+        "out/checkpoint-5/unet"
+    )
+    average.save_pretrained("out/checkpoint-5/unet_ema", variant="fp16")
+    found = cm.load("out/checkpoint-5", precision="fp32").net.unet.conv_in.weight
+    torch.testing.assert_close(found, average.conv_in.weight.float())
+
+
 def test_what_does_not_fit_is_refused(trained):
     config = Path(pipeline(num_class_embeds=4), "unet/config.json")
     config.write_text(json.dumps(json.loads(config.read_text()) | {"num_class_embeds": None}))

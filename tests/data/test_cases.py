@@ -47,6 +47,22 @@ def test_the_list_reads_as_a_spreadsheet_saves_it(data, part):
 
 
 @pytest.mark.parametrize(
+    "name, encoding",
+    [
+        *((name, "cp1252") for name in ("Müller", "Ångström", "çà")),
+        *((name, "gbk") for name in ("病例1", "猫", "李")),
+        ("#1", "utf-8"),
+    ],
+)
+@pytest.mark.parametrize("header", ["img,seg", 'The "img, seg list\n# img,seg', "img\n\nImg,Seg"])
+def test_no_row_is_lost_or_misread(name, encoding, header):
+    root = folder_of("isic", [f"{name}.png", "b.png", "m.png"])
+    rows = f"{header}\n{name}.png,m.png\n# c.png,m.png\n#b.png,m.png\nb.png,m.png\n"
+    (root / "list.csv").write_bytes(rows.encode(encoding))
+    assert {case.name for case in cases.find(str(root), "", True)} == {name, "b"}
+
+
+@pytest.mark.parametrize(
     "text, said",
     [
         (',img,seg\n0,a.png,"a.png\n1,b.png,b.png\n', "Line 2 .*unclosed quote"),

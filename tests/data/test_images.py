@@ -1,7 +1,6 @@
 """Pictures as people have them."""
 
 import io
-import json
 import os
 import shutil
 import struct
@@ -19,7 +18,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image, ImageOps
 
-from cm.data import classes, decode
+from cm.data import decode
+from cm.data.containers.base import digest
 from cm.data.dataset import shuffled
 from cm.data.images import Images, find_classes, survey
 from cm.data.loader import Loader, share
@@ -56,7 +56,7 @@ PALETTE = RGB.quantize(64)
     "name, image, clean, options, levels",
     [
         *((f"a.{kind}", RGB, RGB, {}, 0) for kind in ("PNG", "Bmp", "tif", "TIFF")),
-        ("a.ppm", RGB, RGB, {}, 0),
+        *((f"a.{kind}", RGB, RGB, {}, 0) for kind in ("ppm", "jp2", "tga", "pcx", "sgi", "qoi")),
         ("a.pgm", GREY, GREY, {}, 0),
         ("a.jfif", RGB, RGB, {"quality": 100, "subsampling": 0}, 4),
         *(
@@ -115,18 +115,87 @@ def test_each_orientation_is_undone_as_pillow_does(orientation):
     np.testing.assert_array_equal(open_source("a.png", "").read(0), upright)
 
 
-def test_pictures_in_a_format_that_is_not_read_are_counted(capsys):
-    (folder_of("set", ["a.png"]) / "b.HEIC").write_bytes(b"")
-    assert len(dataset("set")) == 1
-    assert "1 picture(s)" in capsys.readouterr().err
+def tiff(values, bits=0, photometric=1):
+    """One uncompressed grey row, of an array's type, or of packed bytes with so many bits."""
+    row, bits = bytes(values), bits or 8 * values.itemsize
+    kind = {"u": 1, "i": 2, "f": 3}[values.dtype.kind]
+    tags = {256: 8 * len(row) // bits, 257: 1, 258: bits, 259: 1, 262: photometric, 273: 8}
+    tags |= {277: 1, 278: 1, 279: len(row), 339: kind}
+    table = b"".join(struct.pack("<HHIHH", tag, 3, 1, value, 0) for tag, value in tags.items())
+    return (
+        b"II*\0"
+        + struct.pack("<I", 8 + len(row))
+        + row
+        + struct.pack("<H", len(tags))
+        + table
+        + bytes(4)
+    )
 
 
-def test_a_run_that_began_before_a_format_was_read_goes_on_without_it(monkeypatch):
-    flags = {"data_dir": folder_of("set", ["a.png", "b.ppm"]), "training_mode": "edm"}
-    with monkeypatch.context() as patch:
-        patch.setattr(decode, "EXTENSIONS", decode.FIRST_EXTENSIONS)
-        support.train(out_dir="run", **flags, total_training_steps=1)
-    assert "data: 1 images" in support.train(out_dir="run", **flags, total_training_steps=2).out
+def keyed_png(bits, colour_type, row, key):
+    """Two pixels, and the value that stands for transparent."""
+    header = struct.pack(">IIBBBBB", 2, 1, bits, colour_type, 0, 0, 0)
+    chunks = [b"IHDR" + header, b"tRNS" + key, b"IDAT" + zlib.compress(b"\0" + row), b"IEND"]
+    return b"\x89PNG\r\n\x1a\n" + b"".join(
+        struct.pack(">I", len(c) - 4) + c + struct.pack(">I", zlib.crc32(c)) for c in chunks
+    )
+
+
+BLACK_THEN_WHITE = {
+    **{t: tiff(np.array([np.iinfo(t).min, np.iinfo(t).max], t)) for t in ("i1", "i2", "i4", "u4")},
+    "12 bits": tiff(np.array([0, 15, 255], "u1"), bits=12),
+    "white is zero": tiff(np.array([65535, 0], "u2"), photometric=0),
+    "floats, white is zero": tiff(np.array([1, 0], "f4"), photometric=0),
+    "floats that overshoot": tiff(np.array([-0.01, 1.02], "f4")),
+    "pgm": b"P5 2 1 1023 \0\0\x03\xff",
+    "16-bit key": keyed_png(16, 0, b"\0\0\x12\x34", b"\x12\x34"),
+    "4-bit key": keyed_png(4, 0, b"\x03", b"\0\x03"),
+    "16-bit colour key": keyed_png(16, 2, bytes(6) + b"\x12\x34" * 3, b"\x12\x34" * 3),
+}
+
+
+@pytest.mark.parametrize("kind", BLACK_THEN_WHITE)
+def test_black_and_white_are_so_at_any_depth_sign_and_polarity(kind):
+    Path("a.tif").write_bytes(BLACK_THEN_WHITE[kind])
+    np.testing.assert_allclose(open_source("a.tif", "").read(0)[0, :, 0], [0, 255], atol=1e-3)
+
+
+def test_a_released_run_keeps_its_pixels():
+    Path("a.tif").write_bytes(BLACK_THEN_WHITE["12 bits"])
+    source = open_source("a.tif", "", trained_on=digest(["a.tif"]))
+    assert source.read(0).max() == np.float32(4095) / 257
+
+
+def test_heic_is_read():
+    pytest.importorskip("pillow_heif").from_pillow(RGB).save("a.HEIC", quality=-1, chroma=444)
+    np.testing.assert_allclose(open_source("a.HEIC", "").read(0), RGB, atol=3)
+
+
+def test_whatever_is_left_out_is_counted_in_one_line(capsys):
+    root = folder_of("set", ["a.png"])
+    RGB.save(root / "stack.tif", save_all=True, append_images=[RGB, RGB])
+    for name in ("a.txt", "a.xmp", "b.CR2"):
+        (root / name).write_bytes(b"")
+    assert len(dataset("set")) == 2
+    (line,) = capsys.readouterr().out.splitlines()
+    assert all(part in line for part in ("1 camera raw", "2 other file(s)", "2 page(s)")), line
+
+
+@pytest.mark.parametrize("name, said", [("a.dcm", "DICOM"), ("a.7z", "Unpack"), ("a.jxl", "XL")])
+def test_a_format_that_is_not_read_is_named(name, said):
+    Path("set").mkdir()
+    Path("set", name).write_bytes(b"")
+    for path in ("set", f"set/{name}"):
+        with pytest.raises(UserError, match=said):
+            dataset(path)
+
+
+def test_faint_pictures_draw_a_warning_without_sigma_data():
+    np.save("dark.npy", np.stack([picture(seed) for seed in range(4)]).astype(np.uint16) * 16)
+    assert (
+        "little contrast"
+        in support.train(data_dir="dark.npy", training_mode="ddpm", dry_run=True).err
+    )
 
 
 def test_threads_take_turns_at_a_zip(monkeypatch):
@@ -183,42 +252,6 @@ def test_every_container_gives_the_same_examples():
         x, y, *_ = zip(*(found.example(i, np.ones(4)) for i in range(len(found))), strict=True)
         np.testing.assert_array_equal(x, decode.signed(pixels))
         assert list(y) == ([-1] * 4 if path == "bare.npy" else [0, 0, 1, 1])
-
-
-@pytest.mark.parametrize(
-    "paths, names",
-    [
-        (["train/cat/a.png", "train/cats/sub/b.png"], ("cat", "cats")),
-        (["10/a.png", "2/a.png"], ("2", "10")),
-        (["dog_1.png", "dog_2.png", "cat_1.png", "cat_2.png"], ("cat", "dog")),
-        (["IMG_1.png", "IMG_2.png"], None),
-        (["1_a.png", "2_a.png", "3_a.png"], None),
-        (["20240101_1.jpg", "20240101_2.jpg", "20240102_1.jpg", "20240102_2.jpg"], None),
-        (["only/a.png", "only/b.png"], None),
-    ],
-)
-def test_classes_are_inferred(paths, names):
-    found = classes.from_paths(paths, "auto")
-    assert (found and found[0]) == names
-
-
-def test_a_loose_picture_beside_class_folders_is_named(capsys):
-    root = folder_of("set", ["a/0.png", "b/0.png", "cover.png"])
-    assert not dataset(root).traits["num_classes"]
-    assert "cover.png" in capsys.readouterr().err
-    with pytest.raises(UserError, match=r"cover\.png"):
-        dataset(root, class_cond=True)
-
-
-def test_edm_archives_take_labels_from_their_list():
-    with zipfile.ZipFile("edm.zip", "w") as archive:
-        for name in ("00000/a.png", "00001/b.png"):
-            picture().save(data := io.BytesIO(), "PNG")
-            archive.writestr(name, data.getvalue())
-        archive.writestr(
-            "dataset.json", json.dumps({"labels": [["00000/a.png", 2], ["00001/b.png", 0]]})
-        )
-    assert dataset("edm.zip").labels.tolist() == [2, 0]
 
 
 def test_a_huge_picture_is_refused_from_its_header():

@@ -120,6 +120,8 @@ def test_a_result_records_how_the_samples_were_made(trained, judge):
     expected = {"seed": 7, "sampler": "multistep", "sample_count": 64, "reference_count": 1797}
     assert expected.items() <= found.items()
     assert found["checkpoint_sha256"] == loading.load(str(trained()), {}).digest()
+    assert evaluate(DEMO, "out", features=judge)[0] == found
+    cli("evaluate", DEMO, trained(), features=judge).refused("training run")
 
 
 def test_other_programs_statistics_and_mistakes(judge):

@@ -62,7 +62,7 @@ def test_pruning_leaves_a_users_file_of_the_same_step(trained):
         (lambda text: text.replace(",", "\t").rstrip().encode(), True),
         (lambda text: text.replace("\n", "\n\n").encode(), True),
         (lambda text: f"My best run\n{text}".encode(), False),
-        (lambda text: text.encode("utf-16"), False),
+        (lambda text: text.encode("utf-16"), True),
         (lambda text: text.replace("\n2,", '\nnote: "2,').encode(), False),
     ],
 )

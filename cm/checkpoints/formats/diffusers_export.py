@@ -136,7 +136,10 @@ def _pipeline(diffusers: Any, unet: Any, spec: Spec) -> Any:
         if not spec.boundary:
             log.notice("diffusers pins the model at sigma_min, which moves a pixel by up to 0.005.")
         scheduler = diffusers.CMStochasticIterativeScheduler(
-            sigma_min=spec.sigma_min, sigma_max=spec.sigma_max, sigma_data=spec.sigma_data
+            sigma_min=spec.sigma_min,
+            sigma_max=spec.sigma_max,
+            sigma_data=spec.sigma_data,
+            clip_denoised=not spec.unclipped,
         )
         return diffusers.ConsistencyModelPipeline(unet=unet, scheduler=scheduler)
     if spec.num_classes:
@@ -145,6 +148,7 @@ def _pipeline(diffusers: Any, unet: Any, spec: Spec) -> Any:
     scheduler = diffusers.DDPMScheduler(
         num_train_timesteps=spec.diffusion_steps,
         trained_betas=schedules.betas(spec).tolist(),
+        clip_sample=not spec.unclipped,
         variance_type="learned_range" if spec.learn_sigma else fixed,
         prediction_type={"noise": "epsilon", "x0": "sample", "v": "v_prediction"}[spec.prediction],
     )

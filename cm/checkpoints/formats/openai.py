@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -51,6 +51,9 @@ def infer(tensors: Tensors, stated: Stated, path: str) -> Spec:
             "A wrong value loads without an error and gives noise."
         )
     known = {"time_scale": TIME_SCALE, **assumed, **stated}
+    if discrete and "rescale_timesteps" not in stated:
+        for text in rescaling_notices(known["diffusion_steps"], ["rescale_timesteps"]):
+            log.notice(f"for {path}, {text}")
     if not discrete:
         method = METHODS[known["training_mode"]]
         fields |= {"kind": method.kind, "boundary": method.boundary}
@@ -62,6 +65,16 @@ def infer(tensors: Tensors, stated: Stated, path: str) -> Spec:
     # To state another network or a VAE is an error, which the caller reports.
     fields = {name: value for name, value in fields.items() if name not in ("network", "vae")}
     return Spec(**fields, discrete=discrete)
+
+
+def rescaling_notices(diffusion_steps: int, unstated: Sequence[str]) -> list[str]:
+    """The two programs' defaults differ, which matters unless there are 1000 timesteps."""
+    if diffusion_steps == 1000 or not unstated:
+        return []
+    return [
+        f"{as_line(dict.fromkeys(unstated, False))} is assumed, as in guided-diffusion. For "
+        f"improved-diffusion's default, add {as_line(dict.fromkeys(unstated, True))}."
+    ]
 
 
 def _revealed(tensors: Tensors, stated: Stated) -> dict[str, Any]:

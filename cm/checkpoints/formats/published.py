@@ -40,8 +40,36 @@ def _consistency_models() -> dict[str, dict[str, Any]]:
     return found
 
 
+def _improved_diffusion() -> dict[str, dict[str, Any]]:
+    """There the two flags that rescale are True unless a recipe turns them off."""
+    rescaled = {"rescale_timesteps": True, "rescale_learned_sigmas": True}
+    plain = dict.fromkeys(rescaled, False)
+    small = _GD | _FOUR_HEADS | rescaled | {
+        "image_size": 64, "class_cond": False, "num_channels": 128, "num_res_blocks": 3,
+        "attention_resolutions": "16,8", "resblock_updown": False, "diffusion_steps": 4000,
+        "noise_schedule": "cosine",
+    }  # fmt: skip
+    cifar = small | {"image_size": 32, "channel_mult": "1,2,2,2", "dropout": 0.3}
+    large = small | plain | {"image_size": 256, "num_res_blocks": 2, "noise_schedule": "linear"}
+    lsun = large | _LINEAR
+    lsun |= {"num_heads": 1, "use_scale_shift_norm": False, "attention_resolutions": "16"}
+    labelled = {"class_cond": True, "num_channels": 192}
+    return {
+        "imagenet64_uncond_100M_1500K": small,
+        "imagenet64_uncond_vlb_100M_1500K": small,
+        "cifar10_uncond_50M_500K": cifar,
+        "cifar10_uncond_vlb_50M_500K": cifar,
+        "imagenet64_cond_270M_250K": small | plain | labelled,
+        "upsample_cond_500K": large | labelled | {"small_size": 64},
+        "lsun_uncond_100M_1200K_bs128": lsun,
+        "lsun_uncond_100M_2400K_bs64": lsun,
+    }
+
+
+IMPROVED = _improved_diffusion()
 PUBLISHED: dict[str, dict[str, Any]] = {
     **_consistency_models(),
+    **IMPROVED,
     "64x64_diffusion": _GD
     | _SIZE_64
     | {"noise_schedule": "cosine", "use_new_attention_order": True, "dropout": 0.1},

@@ -1,0 +1,1 @@
+"""One file for each way of packing pictures. `table.py` lists them."""

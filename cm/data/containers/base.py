@@ -1,0 +1,112 @@
+"""Numbered pictures, whatever holds them."""
+
+import hashlib
+import zlib
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, suppress
+from functools import cached_property
+from typing import IO
+
+import numpy as np
+
+from cm import limits, storage
+from cm.data import classes, decode, released
+from cm.data.decode import Pixels
+from cm.data.labels import Classes, Stated
+from cm.errors import Unreadable, UserError, parsing
+from cm.flags import Size
+
+
+class Source(ABC):
+    """`names` are relative paths if it `has_files`, and else numbers.
+
+    `left_out` says in words what lay beside the pictures and is not used.
+    """
+
+    has_files = False
+    has_splits = False
+    as_released = False
+
+    def __init__(self, path: str, names: Sequence[str], files: Sequence[str]) -> None:
+        if len(names) > limits.IMAGES:
+            raise UserError(f"{path} holds over {limits.IMAGES:,} images. Give a part of it.")
+        self.path, self.names, self._files = path, names, files
+        self.left_out: list[str] = []
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def where(self, index: int) -> str:
+        return storage.join(self.path, self.names[index])
+
+    def files(self) -> list[str]:
+        """The paths that it reads."""
+        return list(self._files)
+
+    @abstractmethod
+    def read(self, index: int, at_least: Size | None = None) -> Pixels:
+        """With `at_least`, the picture may come back reduced, though not below that."""
+
+    @cached_property
+    def stated(self) -> Stated:
+        """The labels and captions that come with the pictures."""
+        return Stated(self.path)
+
+    def classes(self, how: str = "auto", prefix_first: bool = False) -> Classes | None:
+        """By --labels. Stated labels come before a guess from the names."""
+        if how == "auto" and (self.stated.is_final or not self.has_files):
+            return self.stated.classes()
+        if not self.has_files:
+            raise UserError(f"--labels {how} needs files, and {self.path} has rows. Drop it.")
+        return classes.from_paths(self.names, how, prefix_first, wary=not self.as_released)
+
+    def spread(self, count: int) -> list[int]:
+        """At most `count` indices, evenly spaced."""
+        return spread(len(self), count)
+
+    def fingerprint(self) -> str:
+        """Of all names and a few pictures: enough to notice another data set, wherever it lies."""
+        marks = [digest(self.names), *map(self._mark, self.spread(8))]
+        return released.versioned("-".join(marks), self.as_released)
+
+    def _mark(self, index: int) -> str:
+        with suppress(Unreadable):
+            return f"{zlib.crc32(self._bits(index)):08x}"
+        return "?"
+
+    def _bits(self, index: int) -> bytes:
+        return self.read(index).tobytes()
+
+
+class Encoded(Source):
+    """Pictures that are stored as picture files are, and so need decoding."""
+
+    @abstractmethod
+    def open(self, index: int) -> AbstractContextManager[IO[bytes]]: ...
+
+    def read(self, index: int, at_least: Size | None = None) -> Pixels:
+        where = self.where(index)
+        with parsing(where, "Replace it."), self.open(index) as file:
+            return decode.clean(decode.opened(file, where, at_least), where, self.as_released)
+
+
+def numbers(count: int) -> list[str]:
+    """The names of rows."""
+    return [f"{index:06d}" for index in range(count)]
+
+
+def spread(total: int, count: int) -> list[int]:
+    return sorted(set(np.linspace(0, total - 1, count).astype(int).tolist())) if total else []
+
+
+def digest(names: Sequence[str]) -> str:
+    return hashlib.sha256("\n".join(names).encode(errors="replace")).hexdigest()[:16]
+
+
+def same_data(before: str, now: str) -> bool:
+    """Compare fingerprints. A file that was unreadable may have been mended."""
+    old, new = before.split("-"), now.split("-")
+    return len(old) == len(new) and all(
+        a == b or "?" in (a, b) for a, b in zip(old, new, strict=True)
+    )

@@ -1,0 +1,33 @@
+"""HDF5 files, whose arrays are named as those of an .npz are, in any group."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from cm import limits
+from cm.data.containers import stacks
+from cm.data.containers.stacks import Stack, Table
+from cm.data.containers.trees import Tree
+from cm.errors import parsing, require
+
+
+def read(tree: Tree, names: Sequence[str], split: str) -> Stack:
+    return stacks.of_tables(tree, names, [_table(tree, name) for name in names], split)
+
+
+def _table(tree: Tree, name: str) -> Table:
+    where, arrays = tree.where(name), {}
+    h5py = require("h5py", "hdf5", f"{where} is an HDF5 file, which")
+
+    def note(key: str, item: Any) -> None:
+        if isinstance(item, h5py.Dataset) and item.shape:
+            arrays[key] = item
+
+    def get(key: str) -> Any:
+        array = arrays[key]
+        if array.chunks or array.ndim < 3:  # then much more than one picture is read at once
+            limits.check_inflation(f"{key} in {where}", array.id.get_storage_size(), array.nbytes)
+        return array
+
+    with parsing(where, "Fetch it again."):
+        h5py.File(tree.local(name), "r", locking=False).visititems(note)
+    return where, list(arrays), get

@@ -1,0 +1,131 @@
+"""Pictures at known places in large files. Finding the places is slow, so they are cached."""
+
+import bisect
+import io
+import itertools
+import json
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import IO, Any
+
+from filelock import FileLock
+
+from cm import dist_util, limits, log, storage
+from cm.data import caches
+from cm.data.containers.base import Encoded, numbers
+from cm.data.containers.trees import Tree
+from cm.data.labels import Stated
+from cm.errors import UserError, parsing
+
+FORMAT_VERSION = 1
+
+
+@dataclass
+class Index:
+    """Of one shard. The first five lists have an entry for each picture, or none at all."""
+
+    offsets: list[int] = field(default_factory=list)
+    sizes: list[int] = field(default_factory=list)
+    names: list[str] = field(default_factory=list)
+    labels: list[Any] = field(default_factory=list)
+    captions: list[str | None] = field(default_factory=list)
+    class_names: list[str] = field(default_factory=list)
+    unused_columns: list[str] = field(default_factory=list)
+    other_files: dict[str, tuple[int, int]] = field(default_factory=dict)  # offset and size
+
+
+@dataclass(frozen=True)
+class Shard:
+    """`data` is the local file that the offsets refer to."""
+
+    where: str
+    data: str
+    index: Index
+
+
+Scan = Callable[[Tree, str, str], Index]
+"""Indexes a file of a tree. It may write a copy of the pictures to the path that it is given."""
+
+
+def shards(tree: Tree, names: Sequence[str], scan: Scan) -> list[Shard]:
+    """Each rank begins at another file, so that ranks which share a cache share the work."""
+    first = len(names) * dist_util.rank() // dist_util.world_size()
+    with dist_util.long_work():
+        found = {name: _shard(tree, name, scan) for name in (*names[first:], *names[:first])}
+    return [found[name] for name in names]
+
+
+def _shard(tree: Tree, name: str, scan: Scan) -> Shard:
+    where, local = tree.where(name), tree.local(name)
+    # A fetched or unpacked file is gone after the job, and its index with it.
+    folder = caches.folder("indexes") if local == where else os.path.dirname(local)
+    stem = os.path.join(folder, f"v{FORMAT_VERSION}-{caches.key_of_files([local], ())}")
+    listed, copy = f"{stem}.json", f"{stem}.pictures"
+    if (kept := _kept(listed, copy)) is None:
+        log.notice(f"indexing {tree.path}, into {folder}")
+        try:
+            os.makedirs(folder, exist_ok=True)
+            with FileLock(f"{stem}.lock"):
+                if (kept := _kept(listed, copy)) is None:  # unless another rank has just made it
+                    with parsing(where, "Fetch it again."):
+                        kept = scan(tree, name, copy)
+                    record = {"index": vars(kept), "copied": _size(copy)}
+                    storage.write(listed, json.dumps(record, default=str).encode())
+        except OSError as error:
+            raise UserError(
+                f"Cannot keep an index in {folder} ({error.strerror}). Set XDG_CACHE_HOME to a "
+                "writable folder."
+            ) from error
+    return Shard(where, copy if os.path.exists(copy) else tree.inflated(name), kept)
+
+
+def _kept(listed: str, copy: str) -> Index | None:
+    try:
+        record = json.loads(storage.read(listed))
+        return Index(**record["index"]) if record["copied"] == _size(copy) else None
+    except (OSError, ValueError, TypeError, KeyError):  # it is made again
+        return None
+
+
+def _size(path: str) -> int | None:
+    return os.path.getsize(path) if os.path.exists(path) else None
+
+
+class Indexed(Encoded):
+    def __init__(self, tree: Tree, names: Sequence[str], parts: Sequence[Shard]) -> None:
+        self._shards = parts
+        self._starts = [0, *itertools.accumulate(len(part.index.sizes) for part in parts)]
+        members = [name for part in parts for name in part.index.names]
+        super().__init__(tree.path, members or numbers(self._starts[-1]), tree.files(names))
+        self.has_files = bool(members)
+        if columns := sorted({name for part in parts for name in part.index.unused_columns}):
+            self.left_out.append(f"the column(s) {', '.join(columns[:8])}")
+
+    def _place(self, index: int) -> tuple[Shard, int]:
+        number = bisect.bisect_right(self._starts, index) - 1
+        return self._shards[number], index - self._starts[number]
+
+    def where(self, index: int) -> str:
+        shard, row = self._place(index)
+        return f"{shard.where}/{self.names[index] if self.has_files else row}"
+
+    def open(self, index: int) -> IO[bytes]:
+        shard, row = self._place(index)
+        return piece(shard, shard.index.offsets[row], shard.index.sizes[row])
+
+    @cached_property
+    def stated(self) -> Stated:
+        indexes = [shard.index for shard in self._shards]
+        if len({tuple(index.class_names) for index in indexes}) > 1:
+            raise UserError(f"The files of {self.path} name different classes. Give one data set.")
+        labels = [x for index in indexes for x in index.labels or [None] * len(index.sizes)]
+        captions = [x for index in indexes for x in index.captions or [None] * len(index.sizes)]
+        return Stated.of(self.path, self.names, labels, captions, indexes[0].class_names)
+
+
+def piece(shard: Shard, offset: int, size: int) -> IO[bytes]:
+    limits.check_member(f"A file in {shard.where}", size, size)
+    with open(shard.data, "rb", buffering=0) as file:
+        return io.BytesIO(os.pread(file.fileno(), size, offset))

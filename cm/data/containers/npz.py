@@ -1,0 +1,24 @@
+"""NumPy's files: .npz files of named arrays, or .npy files that are named by their stems."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from cm.data.arrays import Arrays
+from cm.data.containers import stacks
+from cm.data.containers.stacks import Stack
+from cm.data.containers.trees import Tree
+
+
+def read(tree: Tree, names: Sequence[str], split: str) -> Stack:
+    files = [Arrays(tree.where(name), tree.mirror, tree.local(name)) for name in names]
+    tables = [(arrays.path, arrays.names, arrays.__getitem__) for arrays in files]
+    return stacks.of_tables(tree, names, tables, split)
+
+
+def read_npy(tree: Tree, names: Sequence[str], split: str) -> Stack:
+    by_stem = {name[: -len(".npy")]: name for name in names}
+
+    def get(stem: str) -> Any:
+        return Arrays(tree.where(by_stem[stem]), tree.mirror, tree.local(by_stem[stem]))["arr_0"]
+
+    return stacks.of_tables(tree, names, [(tree.path, list(by_stem), get)], split)

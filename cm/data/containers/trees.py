@@ -1,0 +1,104 @@
+"""Named files, in a folder or in an archive. Every container is read from such a tree."""
+
+import gzip
+import io
+import os
+import shutil
+import threading
+import zipfile
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import IO
+
+from cm import limits, storage
+from cm.data.mirror import Mirror
+from cm.errors import parsing
+
+_CHUNK = 2**24
+
+
+class Tree:
+    """A folder. `names` are relative to `root`, and `path` is what the user gave."""
+
+    def __init__(self, root: str, names: Sequence[str], mirror: Mirror, path: str = "") -> None:
+        self.root, self.names, self.mirror, self.path = root, names, mirror, path or root
+
+    def where(self, name: str) -> str:
+        return storage.join(self.root, name)
+
+    def has(self, name: str) -> bool:
+        """Also true of a file that lies beside the one that the user gave."""
+        return storage.exists(self.where(name))
+
+    def files(self, names: Sequence[str]) -> list[str]:
+        """The paths behind these names."""
+        return [self.where(name) for name in names]
+
+    def open(self, name: str) -> AbstractContextManager[IO[bytes]]:
+        return storage.reading(self.local(name))
+
+    def local(self, name: str) -> str:
+        """A local file with its contents."""
+        return self.mirror.local(self.where(name))
+
+    def inflated(self, name: str) -> str:
+        """The same, but without any gzip compression."""
+        local, where = self.local(name), self.where(name)
+        with open(local, "rb") as file:
+            if file.read(2) != b"\x1f\x8b":
+                return local
+
+        def inflate(target: str) -> None:
+            with gzip.open(local) as packed, storage.writing(target, durable=False) as file:
+                while chunk := packed.read(_CHUNK):
+                    limits.check_inflation(where, os.path.getsize(local), file.tell() + len(chunk))
+                    file.write(chunk)
+
+        with parsing(where, "Fetch it again."):
+            return self.mirror.made(f"{where}.inflated", inflate)
+
+
+class Archive(Tree):
+    """One file that holds others."""
+
+    def has(self, name: str) -> bool:
+        return name in self.names
+
+    def files(self, names: Sequence[str]) -> list[str]:
+        return [self.root]
+
+
+class Zip(Archive):
+    def __init__(self, outer: Tree, name: str) -> None:
+        path = outer.where(name)
+        with parsing(path, "Pack it again."):
+            self._archive = zipfile.ZipFile(outer.local(name))
+        # In early releases of Python 3.12 and 3.13, threads move each other's place in the file.
+        self._turn = threading.Lock()
+        names = [name for name in self._archive.namelist() if is_wanted(path, name)]
+        super().__init__(path, sorted(names, key=lambda name: name.split("/")), outer.mirror)
+
+    def open(self, name: str) -> AbstractContextManager[IO[bytes]]:
+        info = self._archive.getinfo(name)
+        limits.check_member(f"{name} in {self.root}", info.compress_size, info.file_size)
+        with self._turn, self._archive.open(info) as member:
+            # Without a size, zipfile inflates a gigabyte before it notices a false header.
+            return io.BytesIO(member.read(info.file_size))
+
+    def local(self, name: str) -> str:
+        info, where = self._archive.getinfo(name), self.where(name)
+
+        def unpack(target: str) -> None:
+            limits.check_inflation(where, info.compress_size, info.file_size)
+            limits.check_room(target, info.file_size, where, "Set TMPDIR to a larger disk.")
+            with self._archive.open(info) as member, storage.writing(target, False) as file:
+                shutil.copyfileobj(member, file)
+
+        with parsing(where, "Pack it again."):
+            return self.mirror.made(where, unpack)
+
+
+def is_wanted(archive: str, name: str) -> bool:
+    """Whether a member is neither a folder nor litter."""
+    storage.check_depth(archive, name)
+    return not name.endswith("/") and not any(map(storage.is_litter, name.split("/")))

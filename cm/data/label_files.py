@@ -1,0 +1,129 @@
+"""Files that label the pictures below their folder: NVIDIA's dataset.json, and metadata tables."""
+
+import importlib
+import json
+import posixpath
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from cm import limits, log, storage, text
+from cm.data import labels, lists
+from cm.data.containers.trees import Archive, Tree, Zip
+from cm.data.labels import Stated
+from cm.errors import UserError, parsing, require
+
+_NVIDIA = "dataset.json"
+_NAMES = (_NVIDIA, "metadata.jsonl", "metadata.csv", "metadata.parquet", "labels.csv")
+_FILE_COLUMNS = ("file_name", "image_file_name", "filename", "file", "image", "img", "path")
+_MEND = "Mend it, or train with --class_cond False."
+Row = Mapping[str, Any]
+
+
+def is_one(path: str) -> bool:
+    return path.rpartition("/")[2].lower() in _NAMES
+
+
+def stated(tree: Tree, pictures: Sequence[str]) -> Stated:
+    """Several files may each label a part of the pictures."""
+    found: dict[str, tuple[Any, Any]] = {}
+    read, has_none = [], False
+    lists_here = list(filter(is_one, tree.names))
+    if not lists_here:
+        return _from_above(tree, pictures)
+    finder = lists.Finder(tree.names)
+    for name in lists_here:
+        folder = name[: name.rfind("/") + 1]
+        if not any(picture.startswith(folder) for picture in pictures):
+            continue
+        with parsing(tree.where(name), _MEND):
+            rows = _rows(tree, name)
+            for path, label, caption in _entries(rows or (), tree.where(name)):
+                _add(found, finder.get(folder + path) or folder + path, label, caption)
+        if rows is not None:
+            read.append(tree.where(name))
+            has_none = has_none or (not rows and name.endswith(_NVIDIA))
+    if not found:
+        return Stated(tree.path, has_none=has_none)
+    where = " with ".join(read[:3])
+    if not any(picture in found for picture in pictures):
+        raise UserError(f"{where} names none of the pictures, such as {pictures[0]}. {_MEND}")
+    if missing := set(found) - set(tree.names):
+        log.warn(f"{where} lists {len(missing)} file(s) that are not there: {min(missing)}, ...")
+    values, captions = zip(*(found.get(name, (None, None)) for name in pictures), strict=True)
+    return Stated.of(where, pictures, values, captions)
+
+
+def _from_above(tree: Tree, pictures: Sequence[str]) -> Stated:
+    """The user may have given just the folder of pictures that a list beside it describes."""
+    if isinstance(tree, Archive) or tree.path != tree.root or storage.is_remote(tree.root):
+        return Stated(tree.path)
+    parent, folder = storage.split(tree.root)
+    above = Tree(parent, [], tree.mirror)
+    with suppress(UserError, OSError):  # it need not be about these pictures at all
+        for name in filter(is_one, storage.listdir(parent)):
+            with parsing(above.where(name), _MEND):
+                entries = _entries(_rows(above, name) or (), above.where(name))
+            finder = lists.Finder(f"{folder}/{picture}" for picture in pictures)
+            found = {finder.get(path): (label, caption) for path, label, caption in entries}
+            rows = [found.get(f"{folder}/{picture}", (None, None)) for picture in pictures]
+            if found.keys() - {None}:
+                values, captions = zip(*rows, strict=True)
+                return Stated.of(above.where(name), pictures, values, captions)
+    return Stated(tree.path)
+
+
+def _entries(rows: Sequence[Row], where: str) -> list[tuple[str, Any, Any]]:
+    """Each row's path, label and caption."""
+    titles = list(dict.fromkeys(title for row in rows for title in row))
+    wanted = (_FILE_COLUMNS, labels.COLUMNS, labels.CAPTIONS)
+    file, label, caption = (labels.column(titles, names) for names in wanted)
+    if rows and not file:
+        raise ValueError("it has no column file_name")
+    if not label and (unused := [title for title in titles if title not in (file, caption, "")]):
+        log.warn(f"{where} has no column called label, so {', '.join(unused[:8])} go unused.")
+    return [(row[file], label and row.get(label), caption and row.get(caption)) for row in rows]
+
+
+def _add(found: dict[str, tuple[Any, Any]], path: str, label: Any, caption: Any) -> None:
+    old_label, old_caption = found.get(path, ("", ""))
+    if "" not in (label, old_label) and label != old_label:
+        raise ValueError(f"it gives {path} two labels")
+    found[path] = old_label if label == "" else label, caption or old_caption
+
+
+def _rows(tree: Tree, name: str) -> list[Row] | None:
+    """None for another program's file of the same name."""
+    where, kind = tree.where(name), posixpath.splitext(name)[1].lower()
+    if kind == ".parquet":
+        require("pyarrow", "parquet", where)
+        return importlib.import_module("pyarrow.parquet").read_table(tree.local(name)).to_pylist()
+    with tree.open(name) as file:
+        if len(data := file.read(limits.LIST_BYTES + 1)) > limits.LIST_BYTES:
+            raise ValueError(f"it is larger than {limits.amount(limits.LIST_BYTES)}")
+    contents = text.decoded(data, where)
+    if kind == ".jsonl":
+        return [json.loads(line) for line in contents.split("\n") if line.strip()]
+    if kind == ".csv" and lists.has_header(contents, _FILE_COLUMNS):
+        rows: list[Row] = [
+            row.cells for row in lists.rows(contents, where, _FILE_COLUMNS, labels.COLUMNS)
+        ]
+        if rows := [row for row in rows if "." in (labels.first_of(row, _FILE_COLUMNS) or "")]:
+            return rows
+    record = json.loads(contents) if kind == ".json" else None
+    if isinstance(record, dict) and isinstance(pairs := record.get("labels", 0), list | None):
+        return [{"file_name": picture, "label": label} for picture, label in pairs or ()]
+    log.warn(f"{where} is passed over: it does not list pictures by file name.")
+    return None
+
+
+def as_released(tree: Tree, pictures: Sequence[str]) -> Stated:
+    """The first release read only a whole dataset.json at the top of a zip."""
+    if isinstance(tree, Zip) and tree.has(_NVIDIA):
+        with suppress(ValueError, KeyError, TypeError), tree.open(_NVIDIA) as file:
+            listed = dict(json.load(file)["labels"] or ())
+            values = np.array([listed[name] for name in pictures], np.int64) if listed else None
+            return Stated(tree.where(_NVIDIA), values, has_none=not listed)
+    return Stated(tree.path)

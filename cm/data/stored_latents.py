@@ -1,0 +1,58 @@
+"""Latents that another program has encoded, as a data set for the VAE that made them."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cm import dist_util
+from cm.data.containers.edm2 import Posteriors
+from cm.data.dataset import Draws, Example
+from cm.data.images import Labelled
+from cm.data.labels import Classes
+from cm.data.latents import drawn
+from cm.data.options import Data
+from cm.diffusion import vae
+from cm.errors import Unreadable, UserError
+from cm.flags import Size
+
+
+class StoredLatents(Labelled):
+    """All ranks must construct it."""
+
+    is_latent = True
+
+    def __init__(
+        self,
+        source: Posteriors,
+        data: Data,
+        vae_name: str,
+        found: Classes | None,
+        vectors: NDArray[np.float32] | None,
+    ) -> None:
+        super().__init__(source, data, found, vectors)
+        self._posterior, self._shape = source.posterior, source.posterior(0).shape
+        self.traits |= dist_util.from_rank0(lambda: vae.traits(vae_name, dist_util.dev()))
+        self._shift, self._scale, channels = vae.scaling(self.traits["vae"], dist_util.dev())
+        _, planes, height, width = self._shape
+        if planes != self.traits["latent_channels"]:
+            raise UserError(
+                f"{source.path} holds latents of {planes} channels, and {vae_name} makes "
+                f"{self.traits['latent_channels']}. Give the VAE that encoded them as --vae."
+            )
+        size = Size(height * self.traits["latent_factor"], width * self.traits["latent_factor"])
+        self.traits |= {"image_size": size, "channels": channels, "cond_channels": 0}
+        self.fingerprint = dist_util.from_rank0(source.fingerprint)
+        self.summary = (
+            f"{len(source)} images from {source.path}, at {size.height}x{size.width}, as latents "
+            f"that are taken to be of --vae {vae_name}; {self.labels_in_words()}"
+        )
+
+    def example(self, index: int, draws: Draws) -> Example:
+        posterior = self._posterior(index)
+        if posterior.shape != self._shape:
+            raise Unreadable(
+                f"{self.source.where(index)} differs in size from the first. Remove it."
+            )
+        mean, std = posterior
+        return self.labelled(
+            index, drawn((mean - self._shift) * self._scale, std * self._scale, draws)
+        )

@@ -1,0 +1,219 @@
+"""Every container gives what the same pictures give in an array."""
+
+import gzip
+import io
+import json
+import os
+import pickle
+import shutil
+import struct
+import tarfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import cm
+from cm.data.containers import tars
+from cm.data.sources import open_source
+from cm.diffusion import vae
+from cm.errors import UserError
+from tests import support
+
+PIXELS = np.stack([support.picture(seed, (32, 32)) for seed in range(6)])
+GREY, FLAT = PIXELS[..., 0], PIXELS.transpose(0, 3, 1, 2).reshape(6, -1)
+LABELS = np.array([2, 0, 1, 1, 0, 2])
+HALVES = {2: slice(3), 10: slice(3, 6)}  # 10 comes before 2 as text
+
+
+def png(index):
+    Image.fromarray(PIXELS[index]).save(file := io.BytesIO(), "PNG")
+    return file.getvalue()
+
+
+def hub_rows(rows=slice(6)):
+    datasets = pytest.importorskip("datasets")
+    columns = {"img": [png(i) for i in range(6)[rows]], "kind": LABELS[rows].tolist()}
+    kinds = {"img": datasets.Image(), "kind": datasets.ClassLabel(names=["ox", "cat", "dog"])}
+    columns["text"], kinds["text"] = ["a pet"] * len(columns["img"]), datasets.Value("string")
+    return datasets.Dataset.from_dict(columns, datasets.Features(kinds))
+
+
+def parquet():
+    for number, rows in HALVES.items():
+        hub_rows(rows).to_parquet(f"set/data/train-{number}.parquet")
+    hub_rows().to_parquet("set/data/test-0.parquet")
+    support.folder_of("set", ["teaser.png"])
+
+
+def saved_to_disk():
+    splits = {"train": hub_rows(), "test": hub_rows(slice(2))}
+    pytest.importorskip("datasets").DatasetDict(splits).save_to_disk("set")
+
+
+def shards():
+    for number, rows in HALVES.items():
+        with tarfile.open(f"set/shard-{number}.tar", "w") as archive:
+            for key, index in enumerate(range(6)[rows]):
+                sides = {"cls": b"%d\n" % LABELS[index]}
+                sides = {"json": b'{"label": %d}' % LABELS[index]} if index % 2 else sides
+                for ending, data in {
+                    "png": png(index),
+                    "mask.png": b"",
+                    "txt": b"a pet",
+                    **sides,
+                }.items():
+                    member = tarfile.TarInfo(f"./{key}.{ending}")
+                    member.size = len(data)
+                    archive.addfile(member, io.BytesIO(data))
+
+
+def cifar_10():
+    Path("batches").mkdir()
+    for (number, rows), protocol in zip(HALVES.items(), (2, 5), strict=True):
+        batch = {b"data": FLAT[rows], b"labels": list(LABELS[rows])}
+        Path(f"batches/data_batch_{number}").write_bytes(pickle.dumps(batch, protocol))
+    Path("batches/test_batch").write_bytes(b"")
+    shutil.make_archive("set/cifar-10-python", "gztar", ".", "batches")
+
+
+def cifar_100():
+    batch = {"data": FLAT, "fine_labels": LABELS.tolist(), "coarse_labels": [0] * 6}
+    Path("set/train").write_bytes(pickle.dumps(batch))
+    Path("set/meta").write_bytes(pickle.dumps({b"fine_label_names": [b"ox", b"cat", b"dog"]}))
+
+
+def cifar_binary():
+    np.column_stack([LABELS, FLAT]).astype(np.uint8).tofile("set/data_batch_1.bin")
+
+
+def idx():
+    images = struct.pack(">4I", 0x803, *GREY.shape) + GREY.tobytes()
+    labels = struct.pack(">2I", 0x801, 6) + LABELS.astype(np.uint8).tobytes()
+    Path("set/train-images-idx3-ubyte.gz").write_bytes(gzip.compress(images))
+    Path("set/train-labels-idx1-ubyte").write_bytes(labels)
+    Path("set/t10k-images-idx3-ubyte.gz").write_bytes(b"")
+
+
+def keras():
+    np.savez("set/a.npz", x_test=PIXELS[:2], y_test=LABELS[:2], x_train=PIXELS, y_train=LABELS)
+
+
+def medmnist():
+    held = {"val_images": PIXELS[:2], "val_labels": LABELS[:2, None]}
+    np.savez_compressed("set/a.npz", **held, train_images=PIXELS, train_labels=LABELS[:, None])
+
+
+def small_imagenet():
+    for number, rows in HALVES.items():
+        arrays = {"data": FLAT[rows], "labels": LABELS[rows] + 1, "mean": FLAT[0]}
+        np.savez(f"set/train_data_batch_{number}.npz", **arrays)
+
+
+def npy():
+    for name, values in {"X_train": PIXELS, "y_train": LABELS, "X_test": PIXELS[:1]}.items():
+        np.save(f"set/{name}.npy", values)
+
+
+def hdf5():
+    with pytest.importorskip("h5py").File("set/a.h5", "w") as file:
+        file.create_dataset("train/images", data=PIXELS.transpose(0, 3, 1, 2), compression="gzip")
+        file["train/labels"], file["test/images"] = [b"abc"[y : y + 1] for y in LABELS], PIXELS[:1]
+
+
+def lsun():
+    with pytest.importorskip("lmdb").open("set") as database, database.begin(write=True) as rows:
+        for index in range(6):
+            rows.put(b"%d" % index, png(index))
+
+
+WRITERS = [
+    parquet, saved_to_disk, shards, cifar_10, cifar_100, cifar_binary, idx, keras, medmnist,
+    small_imagenet, npy, hdf5, lsun,
+]  # fmt: skip
+
+
+@pytest.fixture(autouse=True)
+def folder():
+    Path("set").mkdir()
+
+
+@pytest.mark.parametrize("write", WRITERS)
+def test_a_container_holds_its_pictures_and_labels(write):
+    write()
+    for path in ("set", shutil.make_archive("download", "zip", ".", "set")):
+        source = open_source(path, "")
+        pixels = [source.read(index) for index in range(len(source))]
+        np.testing.assert_array_equal(pixels, GREY[..., None] if write is idx else PIXELS)
+        if write is not lsun:
+            assert source.classes()[1].tolist() == LABELS.tolist()
+        if write in (parquet, saved_to_disk, cifar_100):
+            assert source.classes()[0] == ("ox", "cat", "dog")
+        if write in (parquet, saved_to_disk, shards):
+            assert source.stated.captions == ["a pet"] * 6
+
+
+@pytest.mark.parametrize("write", WRITERS)
+def test_a_container_that_is_cut_short_is_named(write):
+    write()
+    for path in Path("set").rglob("*"):
+        if path.is_file() and path.suffix != ".png":
+            os.truncate(path, path.stat().st_size // 3 // 512 * 512 + 8 * (write is not shards))
+    Path("set/teaser.png").unlink(missing_ok=True)
+    with pytest.raises(UserError, match=r"set/.* cannot be read"):
+        open_source("set", "")
+
+
+def test_shards_on_two_ranks_and_a_hub_data_set_give_the_run_of_an_array():
+    shards()
+    np.savez("array.npz", PIXELS, LABELS)
+    flags = support.TINY | {"training_mode": "edm", "image_size": 8, "total_training_steps": 2}
+    support.train(data_dir="array.npz", out_dir="array", **flags)
+    cm.train(data=hub_rows(), out_dir="hub", **flags)
+    done = support.launch_each([("image_train", flags | {"data_dir": "set", "out_dir": "tar"})], 2)
+    assert "the captions are unused" in done.out
+    for run in ("hub", "tar"):
+        assert support.difference("array/model000002.pt", f"{run}/model000002.pt") < 1e-4
+
+
+def test_an_index_is_made_once_and_again_after_a_change(monkeypatch):
+    scanned, scan = [], tars._scan
+    monkeypatch.setattr(tars, "_scan", lambda *given: scanned.append(given[1]) or scan(*given))
+    shards()
+    open_source("set", "")
+    os.utime("set/shard-2.tar", (0, 0))
+    open_source("set", "")
+    assert scanned == ["shard-2.tar", "shard-10.tar", "shard-2.tar"]
+
+
+def test_a_pickles_code_is_not_run():
+    class Folder:
+        def __reduce__(self):
+            return os.mkdir, ("ran",)
+
+    Path("set/data_batch_1").write_bytes(pickle.dumps({"data": Folder()}))
+    with pytest.raises(UserError, match=r"would run .*mkdir"):
+        open_source("set", "")
+    assert not Path("ran").exists()
+
+
+def test_edm2_latents_train_a_model_of_their_vae():
+    class Spy(cm.Objective):
+        def forward(self, batch, rng, step):
+            seen.append(batch)
+            return {"loss": self.model(batch.x, batch.weight, batch.y).x0.mean((1, 2, 3))}
+
+    vae._load.cache_clear()
+    support.tiny_vae("vae", shift_factor=0.5)
+    for label in (0, 1):
+        np.save(f"set/img{label}.npy", np.repeat([label + 1, 0.25], 4 * 8 * 8).reshape(8, 8, 8))
+    Path("set/dataset.json").write_text(json.dumps({"labels": [["img0.npy", 0], ["img1.npy", 1]]}))
+    seen, flags = [], support.TINY | {"global_batch_size": 16, "total_training_steps": 1}
+    path = shutil.make_archive("latents", "zip", "set")
+    model = cm.load(cm.train(data_dir=path, vae="vae", objective=Spy, **flags))
+    noise = seen[-1].x / 6 + 0.5 - (seen[-1].y[:, None, None, None] + 1)
+    assert (float(noise.mean()), float(noise.std())) == pytest.approx((0, 0.25), abs=0.02)
+    assert model.spec.vae == os.path.abspath("vae")
+    assert cm.sample(model, 1, steps=2).shape == (1, 3, 16, 16)
+    support.cli("evaluate", path, path).refused("holds latents")
