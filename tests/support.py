@@ -131,6 +131,7 @@ def start(line, ranks=0, kind="mpiexec", env=None, **options):
     base |= {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
     base |= {"OMPI_MCA_rmaps_base_oversubscribe": "1", "OMP_NUM_THREADS": "1"}
     base |= {"PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe"}
+    base |= {"PYTHONDONTWRITEBYTECODE": None}  # or each process would compile cm anew
     base |= {"CUDA_VISIBLE_DEVICES": ""} if HIDE_GPUS else {}
     variables = {k: v for k, v in (os.environ | base | (env or {})).items() if v is not None}
     stem = Path(f".output-{time.monotonic_ns()}").absolute()

@@ -14,7 +14,7 @@ from cm.checkpoints.formats.published import PUBLISHED
 from cm.checkpoints.stated_flags import Stated
 from cm.checkpoints.weights import Weights
 from cm.data import caches
-from cm.diffusion.model import Model, NetworkFactory
+from cm.diffusion.model import Model, NetworkFactory, skeleton
 from cm.errors import UserError
 from cm.networks import graphs
 from cm.networks import runtime as network_runtime
@@ -164,6 +164,5 @@ def bare(state: object, path: str, stated: Stated, fallback: Stated, preset: str
 
 def _checked(found: Weights) -> Weights:
     stored.spec(found.spec.to_json(), found.path)
-    with torch.device("meta"):
-        weights.check_fit(Model(found.spec).net.state_dict(), found.tensors, found.path)
+    weights.check_fit(skeleton(found.spec).net.state_dict(), found.tensors, found.path)
     return found

@@ -4,7 +4,6 @@ import hashlib
 import json
 from collections import OrderedDict
 from collections.abc import Mapping
-from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import IO, Any
 
@@ -13,7 +12,7 @@ from torch import Tensor
 
 from cm import records, storage
 from cm.checkpoints import stored
-from cm.diffusion.model import Model, NetworkFactory
+from cm.diffusion.model import Model, NetworkFactory, skeleton
 from cm.diffusion.options import Spec
 from cm.errors import UserError, check_version, parsing
 from cm.networks.table import driver_of
@@ -45,8 +44,7 @@ class Weights:
 
     def model(self, device: torch.device, network: NetworkFactory | None = None) -> Model:
         own = driver_of(self.spec.network).built_in  # then it can skip its initialisation
-        with torch.device("meta") if own else nullcontext():
-            model = Model(self.spec, network)
+        model = skeleton(self.spec) if own else Model(self.spec, network)
         check_fit(model.net.state_dict(), self.tensors, self.path)
         model = model.to_empty(device=device) if own else model.to(device)
         model.net.load_state_dict(self.tensors)

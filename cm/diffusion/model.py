@@ -3,11 +3,12 @@
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
 
 from cm.diffusion.condition import Condition
 from cm.diffusion.options import Spec
@@ -178,6 +179,19 @@ class Model(nn.Module):
                 yield
         finally:
             self._plain = False
+
+
+def skeleton(spec: Spec) -> Model:
+    """A built-in network's model whose tensors have shapes, but no memory and no values."""
+    with torch.device("meta"), _Uninitialised():
+        return Model(spec)
+
+
+class _Uninitialised(TorchFunctionMode):
+    """Drawing even empty normal numbers makes torch import its compiler, which takes seconds."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return None if func is nn.init.normal_ else func(*args, **kwargs or {})
 
 
 def _keywords_of(net: nn.Module) -> dict[str, bool] | None:

@@ -109,7 +109,7 @@ class Discrete(Preconditioner):
         elif self.spec.prediction == "v":
             x0 = x / (1 + level**2) - level * (1 + level**2).rsqrt() * out
         else:
-            x0 = out.clone()  # a CUDA graph reuses its output's memory
+            x0 = out
         return self.pinned(x0, x, sigma)
 
     def start_scale(self, sigma: float) -> float:
@@ -135,7 +135,7 @@ class Flow(Preconditioner):
 
     def estimate(self, x: Tensor, sigma: Tensor, out: Tensor) -> Tensor:
         if self.spec.prediction == "x0":
-            return self.pinned(out.clone(), x, sigma)  # a CUDA graph reuses its output's memory
+            return self.pinned(out, x, sigma)
         level = per_image(sigma)
         return self.pinned((x - level * out) / (1 + level), x, sigma)
 

@@ -42,7 +42,7 @@ class Casting(nn.Module):
 class Dropout(nn.Module):
     """Unlike F.dropout's on a GPU, its mask is the same for every type of input.
 
-    It uses `mask` if that is set. While `remembers` is true, it sets `mask` to the one it draws.
+    While `remembers` is true, it keeps what it draws as `mask`, for the next pass with gradients.
     """
 
     def __init__(self, probability: float) -> None:
@@ -57,7 +57,7 @@ class Dropout(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if not (self.training and self.probability):
             return x
-        keep = self.mask
+        keep = self.mask if torch.is_grad_enabled() else None
         if keep is None:
             keep = torch.empty_like(x, dtype=torch.bool).bernoulli_(1 - self.probability)
         if self.remembers:

@@ -93,6 +93,10 @@ class Learner:
         self.averages.after_update(step + 1)
         self._updates += 1
 
+    def close(self) -> None:
+        """The parts refer back to the learner, which would keep its memory until a collection."""
+        self._parts = []
+
     def gauges(self) -> dict[str, Tensor]:
         """All ranks must call."""
         found = {"skipped": self.skipped, "param_norm": self.placement.norm(of_gradients=False)}

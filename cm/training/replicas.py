@@ -30,7 +30,7 @@ class Rows:
             self.owners[name] = owner = ends.index(min(ends))
             self._starts[name] = ends[owner]
             ends[owner] += _ALIGNMENT * math.ceil(params[name].numel() / _ALIGNMENT)
-        self._strides = {n: torch.empty_like(p, device="meta").stride() for n, p in params.items()}
+        self._strides = {n: torch.empty_like(p).stride() for n, p in params.items()}
         self.weights = next(iter(params.values())).detach().new_zeros(len(ends), max(ends))
         self._homes = self.views(self.weights)
         for name, param in params.items():
@@ -170,8 +170,8 @@ class Replicas(Placement):
             dist_util.share_rows(row.weights)
 
     def released(self, model: Model) -> Model:
-        for hook in self._hooks:
-            hook.remove()
+        while self._hooks:
+            self._hooks.pop().remove()
         model.zero_grad()
         return model
 

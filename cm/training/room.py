@@ -3,11 +3,9 @@
 import math
 from contextlib import suppress
 
-import torch
-
 from cm import dist_util, limits
 from cm.checkpoints import stored
-from cm.diffusion.model import Model
+from cm.diffusion.model import skeleton
 from cm.generation.over_ranks import device_memory, least_bytes
 from cm.networks.table import driver_of
 from cm.planning.train_plan import TrainPlan
@@ -29,14 +27,11 @@ def check(plan: TrainPlan, materials: Materials) -> None:
     limits.check_memory(loaded, host, f"Loading {batch:,} images for each step", mend)
     if not driver_of(spec.network).built_in:
         return
-    with torch.device("meta"):
-        count = sum(param.numel() for param in Model(spec).parameters())
-    copies: float = (
-        2 if plan.optimization.shard_state or ranks > 1 else 3
-    )  # weights, gradients and a moment
-    copies /= ranks if plan.optimization.shard_model else 1
+    count = sum(param.numel() for param in skeleton(spec).parameters())
+    copies = 3 if ranks == 1 else 2  # weights, gradients, and a moment unless the ranks share it
+    shards = ranks if plan.optimization.shard_model else 1
     mend = f"Choose a smaller network; {_SMALLER}"
-    limits.check_memory(int(4 * copies * count), room, f"Training {count:,} parameters", mend)
+    limits.check_memory(4 * copies * count // shards, room, f"Training {count:,} parameters", mend)
 
     # With --microbatch auto, the search will come down to one image if it must.
     stage = plan.stages[0]

@@ -1,6 +1,5 @@
 """The training loop. It knows stages and objectives, and no method."""
 
-import gc
 import os
 import time
 from contextlib import closing
@@ -104,12 +103,12 @@ class Trainer:
                 while self.step < start + stage.steps:
                     if not self.advance(learner, start, loader):
                         return False
+                learner.close()
                 if stage is not plan.stages[-1]:
                     models = checkpointing.models_of(learner).items()
                     helpers |= {role: learner.placement.released(m) for role, m in models}
                     model = helpers["model"]
                     del learner, models  # its optimiser and averages must go before the next ones
-                    gc.collect()
             start += stage.steps
         return True
 

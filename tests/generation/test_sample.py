@@ -105,6 +105,7 @@ def test_memory_does_not_grow_with_the_samples(trained, monkeypatch):
     monkeypatch.setattr(
         "cm.commands.sample.draw", lambda _, __, ___, ids, *rest: torch.zeros(len(ids), 1, 8, 8)
     )
+    monkeypatch.setattr("cm.generation.unfinished._MOST_HELD", 2**16)
     run, peaks = trained(), []
     for count in (5000, 50000):
         tracemalloc.start()

@@ -141,7 +141,7 @@ def test_fp16_gradients_are_unscaled_for_every_parameter(trained, monkeypatch):
     def at_scale(learner, *arguments):
         learner.log_scale.fill_(scale)
         update(learner, *arguments)
-        grads[scale] = [p.grad.clone() for p in learner.params.values()]
+        grads[scale] = [p.grad.clone() for p in learner.placement.params.values()]
 
     monkeypatch.setattr(Learner, "update", at_scale)
     for scale in (0, 8, 13):

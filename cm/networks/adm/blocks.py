@@ -32,7 +32,7 @@ class Conv(Casting, nn.Conv2d):
 
     def __init__(self, inputs: int, outputs: int, kernel: int = 3, stride: int = 1) -> None:
         super().__init__(inputs, outputs, kernel, stride, kernel // 2)
-        if kernel > 1 and inputs > 1:  # else both layouts are the same, and DDP compares strides
+        if kernel > 1 and inputs > 1:  # else both layouts are the same
             self.weight = nn.Parameter(self.weight.contiguous(memory_format=torch.channels_last))
 
     def forward(self, x: Tensor) -> Tensor:
