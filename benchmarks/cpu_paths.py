@@ -12,9 +12,11 @@ import torch
 
 from cm.checkpoints import loading
 from cm.diffusion.model import Model
+from cm.diffusion.options import Spec
 from cm.networks import attention, runtime
-from cm.networks.adm import blocks, norm
+from cm.networks.adm import norm
 from cm.networks.options import Runtime
+from cm.planning.settings import Settings
 
 CPU = torch.device("cpu")
 Work = Callable[[], object]
@@ -27,15 +29,14 @@ def plain_norm(
 
 
 WITHOUT = {
-    "after_enlarging": partial(mock.patch.object, blocks, "_MERGE_PIXELS", 2**62),
     "cpu_attention": partial(mock.patch.object, attention, "_CPU_MATMUL_POSITIONS", 0),
     "traced_norm": partial(mock.patch.object, norm.GroupNorm, "forward", plain_norm),
 }
 
 
 def passes(precision: str, compiled: bool = False) -> dict[str, Work]:
-    with common.live_trainer(**common.CASES["standard"]) as (_, learner, _):
-        model = Model(learner.plan.spec)
+    model = Model(Settings.typed([Spec], {}).then("case", common.CASES["standard"]).build(Spec))
+    runtime.tune_process(Runtime(), CPU)
     model.configure(Runtime(precision=precision), CPU)
     if compiled:
         loading.apply_compile(model, CPU)
@@ -59,7 +60,7 @@ def allocator(precision: str, rounds: int) -> None:
     """glibc's settings hold for a whole process, so each side gets its own."""
     line = [sys.executable, __file__, "--precision", precision, "--rounds", str(rounds), "--alone"]
     kept, returned = (
-        subprocess.check_output([*line, side]).split() for side in ("with", "without")
+        subprocess.check_output([*line, side]).split()[-2:] for side in ("with", "without")
     )
     for what, fast, slow in zip(("training", "sampling"), kept, returned, strict=True):
         common.report(path="mallopt", what=what, speedup=float(slow) / float(fast))

@@ -7,7 +7,7 @@ from cm import dist_util, log
 from tests import support
 
 torch.set_num_threads(1)
-_OPT_IN = {"netns": "CM_TEST_NETNS", "hub": "CM_TEST_HUB"}
+_OPT_IN = {"netns": "CM_TEST_NETNS", "hub": "CM_TEST_HUB", "slow": "CM_TEST_SLOW"}
 
 
 def pytest_runtest_setup(item):

@@ -273,3 +273,8 @@ def tiny_vae(path, seed=0, **config):
     vae.quant_conv.bias[vae.config.latent_channels :] = -8  # a narrow posterior, as real ones have
     vae.save_pretrained(path)
     return vae
+
+
+def slow_except(cases, *quick):
+    """Parameters, of which only `quick` run by default."""
+    return [case if case in quick else pytest.param(case, marks=pytest.mark.slow) for case in cases]

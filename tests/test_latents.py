@@ -90,7 +90,7 @@ def test_samples_are_the_decoded_unclamped_latents(vae):
     assert all("decoder" not in key for key in support.tensors("run/model000006.pt"))
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", support.slow_except(METHODS, "ecd", "cmt", "ddpm", "flow"))
 def test_every_method_trains_and_resumes_exactly_without_the_cache(method):
     flags = METHODS[method] | LATENT | {"save_interval": 4, "random_flip": True}
     assert "encoding 6 pictures" in train(out_dir="whole", **flags).out

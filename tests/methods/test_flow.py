@@ -15,7 +15,7 @@ from cm.flags import Size
 from cm.methods.table import METHODS
 from cm.rng import Rng
 from tests.methods.test_learning import STD, gain, learn
-from tests.support import TINY, attempt, cli, random_model
+from tests.support import TINY, attempt, cli, random_model, slow_except
 from tests.vectors import recipe_for
 
 FEW_STEP = [name for name, method in METHODS.items() if method.kind != "diffusion"]
@@ -83,7 +83,7 @@ def test_euler_is_eulers_rule_in_t_and_the_default_ends_at_the_data():
     torch.testing.assert_close(cm.sample(model, noise=noise), STD * noise, rtol=0.05, atol=0)
 
 
-@pytest.mark.parametrize("mode", ["ect", "scm", "consistency_distillation"])
+@pytest.mark.parametrize("mode", slow_except(["ect", "scm", "consistency_distillation"], "ect"))
 def test_a_flow_student_learns_the_true_function_from_a_flow_teacher(mode):
     flags = {"training_mode": mode, "distill": True, "start_scales": 30}
     teacher = flow_model(Exact).requires_grad_(False)

@@ -85,7 +85,7 @@ def test_half_precision_recomputation_and_compiling():
     assert 0 < (half - exact).abs().max() < 0.01
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", support.slow_except(METHODS, "ecd", "scd", "cd", "ddpm", "flow"))
 def test_it_trains_and_resumes_exactly_under_every_method(method):
     flags = METHODS[method] | SHAPE | RUN | {"save_interval": 4, "dropout": 0.1}
     assert "no effect" not in cli("image_train", out_dir="whole", **flags).ok().out

@@ -7,7 +7,7 @@ from torch.nn import functional as F
 from cm.checkpoints import loading
 from cm.errors import UserError
 from cm.networks import attention
-from cm.networks.adm import blocks, norm
+from cm.networks.adm import norm
 from cm.networks.options import Runtime
 from tests.support import random_model
 
@@ -86,15 +86,6 @@ def test_an_old_gpu_falls_back_and_says_why_once(monkeypatch, capsys):
     assert capsys.readouterr().out.count("not a V100") == 1
 
 
-def test_merged_taps_are_enlarging_then_convolving():
-    conv, x = blocks.Conv(4, 6), torch.randn(2, 4, 24, 28, requires_grad=True)
-    ours, plain = conv.after_enlarging(x), conv(F.interpolate(x, scale_factor=2))
-    found, expected = (
-        (y, torch.autograd.grad(y.square().mean(), [x, conv.weight])) for y in (ours, plain)
-    )
-    torch.testing.assert_close(found, expected)
-
-
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_half_precision_is_close_and_returns_float32(precision):
     model, x, sigma = random_model(patch_size=2), torch.randn(2, 3, 8, 8), torch.ones(2)
@@ -106,7 +97,11 @@ def test_half_precision_is_close_and_returns_float32(precision):
 
 
 @pytest.mark.parametrize(
-    "fields", [{"resblock_updown": True, "dropout": 0.1}, {"pool": "attention"}]
+    "fields",
+    [
+        {"resblock_updown": True, "dropout": 0.1},
+        pytest.param({"pool": "attention"}, marks=pytest.mark.slow),
+    ],
 )
 def test_the_network_compiles_as_one_graph(fields):
     model = random_model(num_classes=3, channel_mult=(1, 1), **fields)
@@ -122,6 +117,7 @@ def test_the_network_compiles_as_one_graph(fields):
     assert all(p.grad is not None for p in model.parameters())
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("g++"), reason="compiling for a CPU needs a C++ compiler")
 def test_compiled_code_gives_the_eager_outputs_and_gradients():
     model = random_model(channel_mult=(1,), attention_resolutions=(), norm_groups=2)

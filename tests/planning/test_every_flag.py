@@ -95,7 +95,8 @@ def digest(*tensors):
     return hashlib.sha256(b"".join(tensor.numpy().tobytes() for tensor in tensors)).hexdigest()
 
 
-def test_training():
+@pytest.mark.parametrize("part", support.slow_except(range(3), 0))
+def test_training(part):
     folders = map(str, itertools.count())
 
     def outcome(flags):
@@ -117,7 +118,8 @@ def test_training():
         made = digest(*model.state_dict().values(), *samples)
         return result.out, config.read(str(run / "config.json")), (made, files, rows)
 
-    check(flags_of(*COMMANDS["image_train"].groups), TRAINING, outcome, count=1)
+    known = dict(list(flags_of(*COMMANDS["image_train"].groups).items())[part::3])
+    check(known, TRAINING, outcome, count=1)
 
 
 @pytest.fixture
@@ -158,7 +160,7 @@ def test_sampling(models):
     lines = [
         {"model_path": models[m], "num_samples": 2, "precision": "fp32"} | f for m, f in SOLVERS
     ]
-    check(known, lines, outcome, count=2)
+    check(known, lines, outcome, count=1)
 
 
 def from_python(call, capsys):

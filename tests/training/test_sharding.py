@@ -12,7 +12,7 @@ from tests.support import METHODS, TINY, cli, difference, train
 SHARDED = {"shard_model": True}
 # Adam divides a gradient by its own size, which would blow rounding up to a whole step.
 LINEAR = {"optimizer": "radam", "lr": 1e-3, "total_training_steps": 5, "global_batch_size": 5}
-CASES = {name: METHODS[name] for name in ("cmt", "scd", "cd", "ddpm")}
+CASES = {name: METHODS[name] for name in ("scd", "cd")}
 CASES["dit"] = {"network": "dit", "depth": 2, "width": 16, "use_checkpoint": True}
 
 

@@ -15,7 +15,6 @@ from cm.networks.attention import Attention
 from cm.networks.layers import Casting, Dropout, zeroed
 from cm.networks.options import Architecture
 
-_MERGE_PIXELS = 1024  # below this, merging the weights costs more than it saves
 Embedding = Tensor | tuple[Tensor, ...]
 """One for all residual blocks, or each block's own projection of it, by the block's number."""
 
@@ -28,8 +27,6 @@ def numbered(layers: Mapping[int, nn.Module]) -> nn.ModuleDict:
 class Conv(Casting, nn.Conv2d):
     """A convolution that keeps the size, or halves it with stride 2."""
 
-    plain = False
-
     def __init__(self, inputs: int, outputs: int, kernel: int = 3, stride: int = 1) -> None:
         super().__init__(inputs, outputs, kernel, stride, kernel // 2)
         if kernel > 1 and inputs > 1:  # else both layouts are the same
@@ -37,14 +34,6 @@ class Conv(Casting, nn.Conv2d):
 
     def forward(self, x: Tensor) -> Tensor:
         return F.conv2d(x, *self.weights_as(x.dtype), self.stride, self.padding)
-
-    def after_enlarging(self, x: Tensor) -> Tensor:
-        """`self(enlarge(x))`. Merging the taps that meet the same pixel leaves 4/9 of the work."""
-        if not x.is_cpu or x[:, 0].numel() < _MERGE_PIXELS or self.plain:
-            return self(enlarge(x))
-        weight, bias = self.weights_as(x.dtype)
-        taps = F.avg_pool2d(weight, 2, 1, 1, divisor_override=1)
-        return F.conv_transpose2d(x, taps.flip(2, 3).transpose(0, 1), bias, 2, 1)
 
 
 class Pointwise(Casting):
@@ -91,7 +80,7 @@ class Upsample(nn.Module):
         self.conv = Conv(width, width)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.conv.after_enlarging(x)
+        return self.conv(enlarge(x))
 
 
 class ResBlock(nn.Module):
@@ -117,11 +106,10 @@ class ResBlock(nn.Module):
     def forward(self, x: Tensor, embedding: Tensor, projected: bool = False) -> Tensor:
         """embedding: [B, E], already through SiLU, and if `projected`, through `emb_layers`."""
         h, first = self.in_layers["0"](x), self.in_layers["2"]
-        assert isinstance(first, Conv)
         if self.resample == "down":
             h, x = first(F.avg_pool2d(h, 2)), F.avg_pool2d(x, 2)
         elif self.resample == "up":
-            h, x = first.after_enlarging(h), enlarge(x)
+            h, x = first(enlarge(h)), enlarge(x)
         else:
             h = first(h)
         condition = embedding if projected else self.emb_layers["1"](embedding)
