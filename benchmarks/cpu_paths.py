@@ -4,8 +4,6 @@ import argparse
 import subprocess
 import sys
 from collections.abc import Callable
-from functools import partial
-from unittest import mock
 
 import common
 import torch
@@ -22,23 +20,19 @@ CPU = torch.device("cpu")
 Work = Callable[[], object]
 
 
-def plain_norm(
-    layer: norm.GroupNorm, x: torch.Tensor, mod: object = None, silu: bool = True
-) -> torch.Tensor:
-    return norm.plain_norm(x, layer.weight, layer.bias, mod, layer.groups, silu)
+PATHS = ("mallopt", "cpu_attention", "traced_norm")
 
 
-WITHOUT = {
-    "cpu_attention": partial(mock.patch.object, attention, "_CPU_MATMUL_POSITIONS", 0),
-    "traced_norm": partial(mock.patch.object, norm.GroupNorm, "forward", plain_norm),
-}
-
-
-def passes(precision: str, compiled: bool = False) -> dict[str, Work]:
+def passes(precision: str, path: str = "", without: bool = False) -> dict[str, Work]:
     model = Model(Settings.typed([Spec], {}).then("case", common.CASES["standard"]).build(Spec))
     runtime.tune_process(Runtime(), CPU)
     model.configure(Runtime(precision=precision), CPU)
-    if compiled:
+    for layer in model.modules() if without else ():
+        if path == "cpu_attention" and isinstance(layer, attention.Attention):
+            layer.kernel = "fused"
+        if path == "traced_norm" and isinstance(layer, norm.GroupNorm):
+            layer.plain = True
+    if path == "traced_norm":
         loading.apply_compile(model, CPU)
     x, sigma = torch.randn(16, *model.spec.shape), torch.ones(16)
     return {
@@ -48,11 +42,9 @@ def passes(precision: str, compiled: bool = False) -> dict[str, Work]:
 
 
 def in_turns(path: str, precision: str, rounds: int) -> None:
-    ours, plain = (passes(precision, compiled=path == "traced_norm") for _ in range(2))
+    ours, plain = (passes(precision, path, without) for without in (False, True))
     for what in ours:
-        times = common.interleaved(
-            {"with": ours[what], "without": WITHOUT[path]()(plain[what])}, rounds
-        )
+        times = common.interleaved({"with": ours[what], "without": plain[what]}, rounds)
         common.report(path=path, what=what, speedup=times["without"] / times["with"])
 
 
@@ -68,7 +60,7 @@ def allocator(precision: str, rounds: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("paths", nargs="*", help=", ".join(["mallopt", *WITHOUT]))
+    parser.add_argument("paths", nargs="*", help=", ".join(PATHS))
     parser.add_argument("--precision", default="auto", choices=("auto", "fp32", "bf16"))
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--alone", choices=("with", "without"), help=argparse.SUPPRESS)
@@ -83,7 +75,7 @@ def main() -> None:
         hardware=common.hardware(),
         precision=runtime.precision(Runtime(precision=args.precision), CPU),
     )
-    for path in args.paths or ["mallopt", *WITHOUT]:
+    for path in args.paths or PATHS:
         if path == "mallopt":
             allocator(args.precision, args.rounds)
         else:
