@@ -58,7 +58,7 @@ setup) setup "${2:-}" ;;
 test)
     setup dev
     cd "$root"
-    exec pytest -n 2 "${@:2}"
+    exec pytest -n 2 --dist worksteal "${@:2}"
     ;;
 demo)
     setup

@@ -22,7 +22,11 @@ from tests import support
 from tests.support import FIXTURES, ROOT, TINY, cli, samples
 
 
-@pytest.mark.parametrize("example", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "example",
+    support.slow_except(sorted(ROOT.glob("examples/*.py")), ROOT / "examples/own_objective.py"),
+    ids=lambda path: path.stem,
+)
 def test_examples_run_under_mpiexec(example):
     assert "finished at step 4" in support.launch([sys.executable, str(example), "4"], 2).ok().out
     assert len(list(Path("runs").glob("*/samples.png"))) == 1

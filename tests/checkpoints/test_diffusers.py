@@ -59,6 +59,7 @@ def test_ddim_agrees_on_a_published_model():
     assert ddim_gap("google/ddpm-cifar10-32", 20) < 1e-3
 
 
+@pytest.mark.slow
 def test_it_samples_fine_tunes_and_teaches_on_two_ranks():
     path, data = pipeline(), folder_of("data", ["a/0.png", "b/0.png"])
     short = {

@@ -68,7 +68,7 @@ def gain(model, sigma):
         {"training_mode": "ect", "distill": True},
         {"training_mode": "cmt", "ect_end_ratio": 128},
         {"training_mode": "ict"},
-        {"training_mode": "scm"},
+        pytest.param({"training_mode": "scm"}, marks=pytest.mark.slow),
         {"training_mode": "scm", "distill": True},
         {"training_mode": "consistency_distillation", "start_scales": 30},
         {"training_mode": "consistency_training", "start_ema": 0.01},  # a slow target needs longer

@@ -94,6 +94,7 @@ def test_it_trains_and_resumes_exactly_under_every_method(method):
     assert cm.sample(cm.load("whole"), 2, steps=2).isfinite().all()
 
 
+@pytest.mark.slow
 def test_two_ranks_give_the_same_model():
     flags = SHAPE | RUN | {"optimizer": "radam", "lr": 1e-2, "save_interval": 1}
     support.launch(support.script("image_train", out_dir="two", **flags), 2).ok()

@@ -100,9 +100,10 @@ def test_half_precision_is_close_and_returns_float32(precision):
     "fields",
     [
         {"resblock_updown": True, "dropout": 0.1},
-        pytest.param({"pool": "attention"}, marks=pytest.mark.slow),
+        {"pool": "attention"},
     ],
 )
+@pytest.mark.slow
 def test_the_network_compiles_as_one_graph(fields):
     model = random_model(num_classes=3, channel_mult=(1, 1), **fields)
     model.configure(Runtime(precision="bf16", use_checkpoint=True), CPU)

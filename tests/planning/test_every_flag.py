@@ -95,7 +95,7 @@ def digest(*tensors):
     return hashlib.sha256(b"".join(tensor.numpy().tobytes() for tensor in tensors)).hexdigest()
 
 
-@pytest.mark.parametrize("part", support.slow_except(range(3), 0))
+@pytest.mark.parametrize("part", support.slow_except(range(5), 0))
 def test_training(part):
     folders = map(str, itertools.count())
 
@@ -118,7 +118,7 @@ def test_training(part):
         made = digest(*model.state_dict().values(), *samples)
         return result.out, config.read(str(run / "config.json")), (made, files, rows)
 
-    known = dict(list(flags_of(*COMMANDS["image_train"].groups).items())[part::3])
+    known = dict(list(flags_of(*COMMANDS["image_train"].groups).items())[part::5])
     check(known, TRAINING, outcome, count=1)
 
 

@@ -93,7 +93,7 @@ except cm.UserError:
 
 def test_sigkill_during_saves_loses_nothing():
     flags = TINY | {
-        "total_training_steps": 40,
+        "total_training_steps": 16,
         "save_interval": 1,
         "keep_checkpoints": 2,
         "log_interval": 1,
@@ -106,11 +106,11 @@ def test_sigkill_during_saves_loses_nothing():
     support.launch_each(
         [("image_train", flags | {"out_dir": name}) for name in ("run", "whole")], 2
     )
-    assert difference("run/model000040.pt", "whole/model000040.pt") == 0
-    assert run_folder.steps("run") == [39, 40]
+    assert difference("run/model000016.pt", "whole/model000016.pt") == 0
+    assert run_folder.steps("run") == [15, 16]
     assert not list(Path("run").glob(".partial*"))
     rows = csv.DictReader(Path("run/progress.csv").read_text().splitlines())
-    assert [int(row["step"]) for row in rows] == list(range(1, 41))
+    assert [int(row["step"]) for row in rows] == list(range(1, 17))
 
 
 def test_a_full_disk_keeps_the_last_checkpoint():

@@ -46,7 +46,9 @@ def test_default_optimiser_with_idle_ranks_and_sharding():
             assert max((a[key] - b[key]).abs().mean() for key in a) < 1e-4
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize(
+    "method", support.slow_except(METHODS, "ecd", "cmt", "scd", "cd", "progdist", "ddpm", "flow")
+)
 def test_resume_is_bit_identical_from_every_step(method):
     flags = METHODS[method] | {
         "save_interval": 1,

@@ -61,7 +61,9 @@ def losses(run):
     ]
 
 
-@pytest.mark.parametrize("case", [case for case in CASES if case not in ("ect", "sct", "ct")])
+@pytest.mark.parametrize(
+    "case", support.slow_except(CASES, "ecd", "ict", "cd", "ddpm", "dit-flow", "fp16", "radam")
+)
 def test_replays_give_the_eager_run_bit_for_bit(case, monkeypatch):
     flags = flags_of(case) | {"graphs": True}
     out = train(out_dir="replayed", deterministic=True, **flags).out
@@ -75,7 +77,9 @@ def test_replays_give_the_eager_run_bit_for_bit(case, monkeypatch):
     assert losses("replayed") == losses("eager")
 
 
-@pytest.mark.parametrize("case", [*METHODS, "dit"])
+@pytest.mark.parametrize(
+    "case", support.slow_except([*METHODS, "dit"], "cmt", "scd", "ct", "progdist", "edm")
+)
 def test_no_operators_arguments_differ_between_steps(case, monkeypatch):
     outlines, run = [], replay.run
 
@@ -147,7 +151,7 @@ def test_the_samplers_call_is_replayed_and_a_short_batch_padded(trained):
     assert len(calls) == 4  # of 12: two eager ones, the check and the recording
 
 
-@pytest.mark.parametrize("case", support.slow_except([*METHODS, "dit"], "ecd", "scd", "ddpm"))
+@pytest.mark.parametrize("case", support.slow_except([*METHODS, "dit"], "ecd"))
 def test_every_objective_compiles_whole_and_once(case, monkeypatch):
     counts, begin = [], Learner.__init__
 

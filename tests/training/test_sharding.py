@@ -4,6 +4,8 @@ import json
 import re
 from pathlib import Path
 
+import pytest
+
 import cm
 from tests import support
 from tests.metrics.test_evaluate import judge  # noqa: F401
@@ -54,6 +56,7 @@ def test_it_resumes_exactly_and_on_any_number_of_ranks(judge):  # noqa: F811
     assert cm.sample(cm.load("three"), 2).isfinite().all()
 
 
+@pytest.mark.slow
 def test_the_forecast_falls_with_the_ranks():
     def gigabytes(**flags):
         line = {"preset": "cd_imagenet64_l2", "batch_size": 1, "dry_run": True, "dry_run_ranks": 16}
