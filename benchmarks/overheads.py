@@ -59,6 +59,7 @@ def saving(folder: Path) -> None:
         state = {str(i): tensor for i, tensor in enumerate(moments + weights)}
         rows = []
         for _ in range(7):
+            trainer.step += 1  # or the last save would have to be moved aside
             stall = common.seconds(lambda: trainer._save(learner, 0, must=True))
             rows.append(
                 (stall, common.seconds(trainer._saver.wait), common.seconds(lambda: on_host(state)))
