@@ -36,8 +36,7 @@ class Saved:
     def outline(self) -> "Saved":
         """Without the averages and the optimiser, which rank 0 hands out a tensor at a time."""
         averages: dict[str, Any] = {rate: {} for rate in self.averages}
-        states: dict[str, Any] = {name: {} for name, state in self.optimizer.items() if state}
-        return replace(self, averages=averages, optimizer=states)
+        return replace(self, averages=averages, optimizer={})
 
 
 def choose_folder(settings: Settings, name: str) -> tuple[str, bool]:
