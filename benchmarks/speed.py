@@ -13,7 +13,6 @@ from typing import Any
 import common
 import diffusers
 import torch
-from cm.checkpoints.formats.diffusers_export import config_for
 from diffusers.models.attention_processor import AttnProcessor
 from diffusers.training_utils import EMAModel
 from torch import nn
@@ -22,6 +21,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from cm import dist_util
 from cm.checkpoints import loading
+from cm.checkpoints.formats.diffusers_layout import LAYOUTS
 from cm.checkpoints.weights import Weights
 from cm.diffusion import samplers
 from cm.diffusion.condition import Condition
@@ -35,7 +35,7 @@ Work = Callable[[], object]
 
 
 def their_net(spec: Spec, layout: str, attention: str) -> nn.Module:
-    net = diffusers.UNet2DModel(**config_for(spec)).to(dist_util.dev())
+    net = diffusers.UNet2DModel.from_config(LAYOUTS["adm"].config(spec)).to(dist_util.dev())
     for module in net.modules() if attention == "matmul" else ():
         if hasattr(module, "set_processor"):
             module.set_processor(AttnProcessor())
