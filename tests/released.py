@@ -105,6 +105,7 @@ LINES = [
 
 
 _CHANGED = {
+    "ect": ("training_mode",),
     "scm": ("tune_lr_scale", "lr"),
     "ict": ("end_scales", "tune_log_mean", "tune_log_std"),
     "consistency_training": ("end_scales", "start_ema", "loss_norm", "weight_schedule"),

@@ -24,7 +24,8 @@ class Phase:
     """A part of an objective that has an optimiser of its own.
 
     `modules` names the attributes that it trains. It makes an update in step `start` of the stage
-    and in each `every`th after that, at `lr_scale` times the run's rate.
+    and in each `every`th after that, at `lr_scale` times the run's rate. A `momentum`
+    takes the place of Muon's and of Adam's first beta.
     """
 
     name: str
@@ -32,6 +33,7 @@ class Phase:
     every: int = 1
     lr_scale: float = 1.0
     start: int = 0
+    momentum: float | None = None
 
     def is_due(self, step: int) -> bool:
         return step >= self.start and (step - self.start) % self.every == 0

@@ -2,6 +2,9 @@
 
 A critic learns to denoise the generator's samples. Where its estimate differs from the teacher's,
 the samples differ from the data, and the generator moves them towards the teacher's.
+
+A teacher that has not converged can learn on beside the critic, from the data under the same noise.
+The two then improve alike, so that their difference is that of the samples and the data alone.
 """
 
 import copy
@@ -25,7 +28,7 @@ from cm.methods.base import Helpers, Objective, Phase, Stage, becomes, log_norma
 from cm.methods.discriminator import Discriminator
 from cm.methods.distances import PIXELS, squared_error
 from cm.methods.ect import EasyTuning
-from cm.methods.options import Loss, TuningLevels, Weighting
+from cm.methods.options import Loss, Pretraining, TuningLevels, Weighting
 from cm.methods.scm import tangent_error
 from cm.methods.table import Dmd, Ect
 from cm.methods.teacher import Taught, steps_left
@@ -35,6 +38,8 @@ from cm.rng import Rng
 CRITIC, GENERATOR = "critic", "generator"
 _CRITIC_GAN_WEIGHT = 0.01
 _RCM_WEIGHT = 100
+_MOMENTUM = 0.5
+_CONSISTENCY_SHARE = 0.4  # of the steps after pre-training
 
 
 def _critic(teacher: Model, student: Spec) -> Model:
@@ -51,16 +56,27 @@ class Matching(Taught):
     """`levels` are those of rCM's consistency term."""
 
     def __init__(self, model: Model, teacher: Guided, options: Dmd, levels: TuningLevels) -> None:
-        super().__init__(model, teacher)
         self.options, self.levels = options, levels
+        super().__init__(model, teacher)
         self.critic = _critic(teacher.model, model.spec).float().requires_grad_(True)
         self.discriminator = Discriminator(self.critic) if options.gan_weight else None
         self.highest, self.compared = sigma_range(model.spec)[1], sigma_range(self.critic.spec)
         every, start = options.critic_updates, options.critic_warmup_steps or 0
+        judges = ["critic"]
+        if options.gan_weight:
+            judges.append("discriminator")
+        if options.tune_teacher:
+            teacher.model.float().requires_grad_(True)
+            judges.append("teacher")
+        momentum = options.matching_momentum
         self.phases = (
-            Phase(CRITIC, ("critic", "discriminator") if options.gan_weight else ("critic",)),
-            Phase(GENERATOR, ("model",), every, options.generator_lr_scale, start),
+            Phase(CRITIC, tuple(judges), momentum=momentum),
+            Phase(GENERATOR, ("model",), every, options.generator_lr_scale, start, momentum),
         )
+
+    def frozen_for_good(self) -> list[Model]:
+        learning = self.teacher if self.options.tune_teacher else None
+        return [helper for helper in super().frozen_for_good() if helper is not learning]
 
     def train(self, mode: bool = True) -> Self:
         """Never with dropout: the critic must learn the very samples that a user will get."""
@@ -74,9 +90,13 @@ class Matching(Taught):
         with torch.set_grad_enabled(phase == GENERATOR):
             fake = self._generated(batch, rng, phase)
         x = noised(fake, sigma, rng, f"{phase} noise")
-        if phase == CRITIC:
-            return self._critic_terms(fake, x, sigma, batch, rng)
-        return self._generator_terms(fake, x, sigma, batch, rng)
+        if phase == GENERATOR:
+            return self._generator_terms(fake, x, sigma, batch, rng)
+        terms = self._critic_terms(fake, x, sigma, batch, rng)
+        if not self.options.tune_teacher:
+            return terms
+        of_teacher = self._teacher_loss(sigma, batch, rng)
+        return terms | {"loss": terms["loss"] + of_teacher, "teacher_loss": of_teacher}
 
     def _generated(self, batch: Batch, rng: Rng, phase: str) -> Tensor:
         """From pure noise, but for a share of the rows, which train the later steps."""
@@ -103,6 +123,12 @@ class Matching(Taught):
         gan = F.softplus(of_fake) + F.softplus(-of_real)
         error = squared_error(estimates[: len(x)], fake)
         return {"loss": weight * error + _CRITIC_GAN_WEIGHT * gan, "gan": gan}
+
+    def _teacher_loss(self, sigma: Tensor, batch: Batch, rng: Rng) -> Tensor:
+        assert self.teacher is not None
+        x = noised(batch.x, sigma, rng, f"{CRITIC} noise")
+        error = squared_error(self.teacher.denoise(x, sigma, batch.cond).x0, batch.x)
+        return self.teacher.preconditioner.loss_weight(sigma) * error
 
     def _generator_terms(
         self, fake: Tensor, x: Tensor, sigma: Tensor, batch: Batch, rng: Rng
@@ -161,9 +187,16 @@ class DistributionMatching(EasyTuning):
 
     def derived(self, steps: int, few_step: bool, stated: Mapping[str, Any]) -> dict[str, Any]:
         if (first := self.options[Dmd].consistency_steps) is None:
-            first = 0 if few_step else 2 * max(steps, 0) // 3
+            first = 0 if few_step else round(_CONSISTENCY_SHARE * max(steps, 0))
         left = max(0, steps - first)
-        own = {"consistency_steps": first, "critic_warmup_steps": min(left // 10, 1000)}
+        own: dict[str, Any] = {
+            "consistency_steps": first,
+            "critic_warmup_steps": min(left // 20, 1000),
+            # A given teacher may know more than this run's data could teach it.
+            "tune_teacher": bool(self.options[Pretraining].pretrain_steps),
+        }
+        if "adam_beta1" not in stated:  # old gradients mislead, since each player moves the other
+            own["matching_momentum"] = _MOMENTUM
         return super().derived(steps, few_step, stated) | own
 
     def idle(self, spec: Spec) -> dict[str, str]:

@@ -33,6 +33,8 @@ class Method:
     model of this `kind`, in the boundary form or not. It needs one of this `form`, if that is set.
     One that `jumps` gives the network an input for the jump's length, and can start from any form.
     `length` multiplies the default number of steps, and `rate` the default rate of tuning.
+    A teacher of the run's own takes `pretrain_share` of the steps. `second_level`, if set, is the
+    default --sigma_mid as a multiple of --sigma_data.
     """
 
     recipe: str
@@ -44,6 +46,8 @@ class Method:
     jumps: bool = False
     length: float = 1.0
     rate: float = 1.0
+    pretrain_share: float = 0.6
+    second_level: float = 0.0
 
     def load(self) -> "type[Recipe]":
         module, _, name = self.recipe.partition(":")
@@ -113,6 +117,18 @@ class Dmd:
     )
     generator_lr_scale: float = flag(
         0.2, "the generator's share of the tuning rate", positive=True, since=2
+    )
+    matching_momentum: float | None = flag(
+        None,
+        "Muon's and Adam's momentum in matching; default: 0.5, unless --adam_beta1 is given",
+        low=0,
+        high=0.99,
+        since=2,
+    )
+    tune_teacher: bool | None = flag(
+        None,
+        "the teacher learns on beside the critic; default: if the run has trained it",
+        since=2,
     )
 
 
@@ -196,8 +212,10 @@ METHODS = {
     "dmd": Method(
         "cm.methods.dmd:DistributionMatching",
         (*_TAUGHT, Loss, Weighting, TuningLevels, Ect, Dmd),
-        _ECT,
-        length=1.2,
+        _ECT | {"match_log_mean": 0.8, "generator_lr_scale": 0.1},
+        length=1.25,
+        pretrain_share=0.7,
+        second_level=16,  # matching trains the highest level, at the cost of the low ones
     ),
     "ect": Method("cm.methods.ect:EasyTuning", _ECT_GROUPS, _ECT),
     "cmt": Method(
@@ -270,7 +288,9 @@ METHODS = {
         jumps=True,
     ),
 }
-DEFAULT = "ect"
+DEFAULT = "dmd"
+PLAIN = "ect"
+"""The default where there is no teacher, or no time or memory for a critic."""
 
 
 @dataclass(frozen=True)
@@ -286,5 +306,5 @@ GROUPS = (Mode, *dict.fromkeys(group for method in METHODS.values() for group in
 def continuing(spec: Spec) -> str:
     """The method that trains a model further without changing what it is."""
     if spec.kind not in ("diffusion", "classifier"):
-        return spec.kind if spec.kind == "meanflow" else DEFAULT
+        return spec.kind if spec.kind == "meanflow" else PLAIN
     return next((name for name, method in METHODS.items() if method.form == spec.form), "edm")

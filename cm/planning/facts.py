@@ -82,6 +82,7 @@ class Facts:
     guide: Spec | None = None
     paths: Mapping[str, str] = field(default_factory=dict)
     data: DataFacts | None = None
+    short_of_memory: bool = False  # for the default method's further networks
 
     @property
     def record(self) -> Mapping[str, Any]:

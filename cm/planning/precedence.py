@@ -19,7 +19,8 @@ from cm.planning.settings import Settings
 
 RESUMED, BASE, PRESET, FAMILY = "resumed run", "base model", "preset", "family"
 COMMAND, DATA, SIZING, METHOD = "command", "data", "sizing", "method"
-_PRETRAIN_SHARE = 0.6
+_FOR_NEW_RUNS = ("tune_teacher", "matching_momentum")  # a record that lacks them had them off
+_FEWEST_FOR_A_CRITIC = 100  # steps in all; it would get a sixth of them
 _TEACHER_GUIDANCE = 1.4  # where a run trains its own teacher on labels
 
 
@@ -190,6 +191,17 @@ def _of_form(settings: Settings) -> Settings:
     return settings.then(SIZING, recipe.derived(steps, False, settings.given))
 
 
+def _default_mode(settings: Settings, facts: Facts, data: DataFacts) -> str:
+    reasons_for_plain = (
+        settings["pretrain_steps"] == 0 and not settings["teacher_model_path"],
+        "distill" in settings,  # which is a flag of the plain method
+        settings["total_training_steps"] < _FEWEST_FOR_A_CRITIC,
+        data.traits.get("cond_channels"),  # matching does not hold a sample to its condition image
+        facts.short_of_memory,
+    )
+    return methods.PLAIN if any(reasons_for_plain) else methods.DEFAULT
+
+
 def _resized(settings: Settings, method: methods.Method) -> Settings:
     """The method's own length and rate of tuning, where the user has given none."""
     if settings.origin("total_training_steps") in (PRESET, SIZING):
@@ -202,9 +214,19 @@ def _resized(settings: Settings, method: methods.Method) -> Settings:
     return settings.then(SIZING, {"tune_lr_scale": method.rate * settings["tune_lr_scale"]})
 
 
+def _with_second_level(settings: Settings, method: methods.Method, facts: Facts) -> Settings:
+    """A pipeline, a few-step model and a run that is under way keep the level that they have."""
+    base = facts.base
+    has_its_own = facts.resumed or (base and (base.base_model or base.kind != "diffusion"))
+    if not method.second_level or has_its_own or "sigma_mid" in settings.given:
+        return settings
+    level = min(method.second_level * settings["sigma_data"], settings["sigma_max"] / 4)
+    return settings.without("sigma_mid").then(SIZING, {"sigma_mid": level})
+
+
 def _of_method(settings: Settings, facts: Facts, data: DataFacts, lineage: Lineage) -> Settings:
     """The method's own defaults, then those that follow from the run's length."""
-    settings = settings.then(SIZING, {"training_mode": methods.DEFAULT})
+    settings = settings.then(SIZING, {"training_mode": _default_mode(settings, facts, data)})
     method = METHODS[settings["training_mode"]]
     settings = settings if lineage.family else _resized(settings, method)
     steps = settings["total_training_steps"]
@@ -212,15 +234,18 @@ def _of_method(settings: Settings, facts: Facts, data: DataFacts, lineage: Linea
     if not lineage.family:
         usual = method.load()(settings.then(METHOD, method.defaults).options(method.groups))
         settings = settings.then(SIZING, usual.shortened(steps, settings.values()))
-        settings = settings.then(METHOD, method.defaults)
+        settings = _with_second_level(settings.then(METHOD, method.defaults), method, facts)
     if Pretraining in method.groups:
         has_teacher = settings["teacher_model_path"] or few_step
-        first = 0 if has_teacher else int(_PRETRAIN_SHARE / method.length * steps)
+        first = 0 if has_teacher else int(method.pretrain_share * steps)
         first = max(first, following.pretrained_steps(facts))  # a wrap-up cannot undo steps
         settings = settings.then(SIZING, {"pretrain_steps": first})
         steps -= settings["pretrain_steps"]
     recipe = method.load()(settings.options(method.groups))
-    settings = settings.then(SIZING, recipe.derived(steps, few_step, settings.given))
+    derived = recipe.derived(steps, few_step, settings.given)
+    if facts.record:
+        derived = {name: value for name, value in derived.items() if name not in _FOR_NEW_RUNS}
+    settings = settings.then(SIZING, derived)
     if Pretraining in method.groups and settings["pretrain_steps"] and facts.guide is None:
         declined = settings["distill"] is False or settings.given.get("label_dropout") == 0
         if data.can_be_guided and not (lineage.family or declined):

@@ -15,7 +15,7 @@ from cm.flags import as_line, flags_of
 from cm.methods.base import Recipe, Stage
 from cm.methods.options import Loss, Teacher
 from cm.methods.own import OwnObjective
-from cm.methods.table import METHODS, Mode
+from cm.methods.table import DEFAULT, METHODS, Mode
 from cm.metrics.options import Features
 from cm.networks.options import Runtime
 from cm.networks.table import CUSTOM, NETWORKS, SHAPE_FLAGS, driver_of
@@ -66,6 +66,7 @@ class TrainPlan:
     remarks: tuple[str, ...]
     notices: tuple[str, ...]
     warnings: tuple[str, ...]
+    has_default_mode: bool = False
 
     @property
     def total(self) -> int:
@@ -132,6 +133,7 @@ def plan(typed: Settings, command: TrainCommand, facts: Facts) -> TrainPlan:
         remarks=_remarks(settings, lineage, used),
         notices=tuple(notices),
         warnings=used.warnings + _warnings(settings),
+        has_default_mode=settings.values(precedence.SIZING).get("training_mode") == DEFAULT,
     )
 
 

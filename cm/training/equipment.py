@@ -77,7 +77,7 @@ def matrices(plan: TrainPlan, objective: Objective) -> list[Tensor]:
     return [matrix for matrix in found if matrix.requires_grad]
 
 
-def optimizer(plan: TrainPlan, placement: Placement, steady: bool) -> Optimizer:
+def optimizer(plan: TrainPlan, phase: Phase, placement: Placement, steady: bool) -> Optimizer:
     model, of_muon = placement.objective.model, set(matrices(plan, placement.objective))
     shapes = {
         placement.updated[name]: (len(param), math.prod(param.shape[1:]))
@@ -98,4 +98,4 @@ def optimizer(plan: TrainPlan, placement: Placement, steady: bool) -> Optimizer:
     scales = {
         p: of_text for n, p in placement.updated.items() if n.startswith(f"{NET}text_encoder")
     }
-    return Optimizer(params, options, stacks, dtype, steady, scales)
+    return Optimizer(params, options, stacks, dtype, steady, scales, phase.momentum)

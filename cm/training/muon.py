@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-_MOMENTUM = 0.95
+MOMENTUM = 0.95
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 _STACKED = 2**24
 _MOST_PADDING = 3
@@ -71,7 +71,7 @@ class Stack:
                 views.append(matrix.unflatten(1, param.movedim(1, -1).shape[1:]).movedim(-1, 1))
         return views
 
-    def step(self, rate: Tensor, finite: Tensor, dtype: torch.dtype) -> None:
+    def step(self, rate: Tensor, finite: Tensor, dtype: torch.dtype, momentum: float) -> None:
         """`rate` is -0.2 times the learning rate. It and `finite` are 0 in a skipped step."""
         work = torch.zeros_like(self.momentum)
         places = self.views(work)
@@ -84,8 +84,8 @@ class Stack:
             finite = (
                 finite * work.new_tensor([p.grad is not None for p in self.params])[:, None, None]
             )
-        self.momentum.lerp_(work.nan_to_num_(0, 0, 0), (1 - _MOMENTUM) * finite)
-        direction, rows = work.lerp_(self.momentum, _MOMENTUM), self._shapes[0][0]
+        self.momentum.lerp_(work.nan_to_num_(0, 0, 0), (1 - momentum) * finite)
+        direction, rows = work.lerp_(self.momentum, momentum), self._shapes[0][0]
         if self._sharding:
             whole = _orthogonalised(self._sharding.joined(direction, rows), dtype)
             update = whole[:, self._sharding.own_rows(rows)]

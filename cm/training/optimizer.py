@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
@@ -10,7 +11,7 @@ from torch import Tensor
 from torch.optim.adam import adam
 
 from cm.planning.options import Optimization
-from cm.training.muon import Stack
+from cm.training.muon import MOMENTUM, Stack
 
 _DROWNING = 1e12  # an eps that leaves nothing of the second moment
 _FAR = 1e9  # a step count at which Adam corrects no bias
@@ -23,6 +24,7 @@ class Optimizer:
 
     RAdam's eps changes with the step. If `steady`, its rate takes that change up instead, which
     rounds differently and lets the step be replayed. `scales` multiply some parameters' rates.
+    A `momentum` is both Muon's and Adam's.
     """
 
     def __init__(
@@ -33,7 +35,10 @@ class Optimizer:
         matrix_dtype: torch.dtype = torch.float32,
         steady: bool = False,
         scales: Mapping[Tensor, float] | None = None,
+        momentum: float | None = None,
     ) -> None:
+        options = options if momentum is None else replace(options, adam_beta1=momentum)
+        self._momentum = MOMENTUM if momentum is None else momentum
         self._scales = scales or {}
         self._options, self._stacks, self._matrix_dtype = options, stacks, matrix_dtype
         self._is_radam, self._steady, self._eps = (
@@ -94,7 +99,7 @@ class Optimizer:
             torch._foreach_mul_(moved, 1 - finite * (rate * decay).float())
         falling = -0.2 * rate * finite
         for stack in self._stacks:
-            stack.step(falling, finite, self._matrix_dtype)
+            stack.step(falling, finite, self._matrix_dtype, self._momentum)
 
     def _batches(self) -> Iterator[tuple[float, list[Tensor]]]:
         """Adam's parameters, in as few lists as their rates and --half_moments allow."""

@@ -48,6 +48,8 @@ def _check(objective: Objective, trained: set[str]) -> None:
                 f"The phase {phase.name} needs whole numbers for every (from 1) and start "
                 "(from 0), and an lr_scale above 0."
             )
+        if phase.momentum is not None and not 0 <= phase.momentum < 1:
+            raise UserError(f"The phase {phase.name} needs a momentum from 0 to below 1, or None.")
         if not (isinstance(phase.modules, tuple) and phase.modules and {*phase.modules} <= trained):
             raise UserError(
                 f"The phase {phase.name} has the modules {phase.modules!r}. Give a tuple of the "

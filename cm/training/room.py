@@ -3,6 +3,8 @@
 import math
 from contextlib import suppress
 
+import torch
+
 from cm import dist_util, limits
 from cm.checkpoints import stored
 from cm.diffusion.model import Model, skeleton
@@ -56,3 +58,23 @@ def holds_one_picture(plan: TrainPlan, materials: Materials) -> bool:
         return True
     ranks = plan.run.dry_run_ranks or dist_util.world_size()
     return memory.estimate(plan, materials, plan.stages[-1], 1, ranks).peak <= room
+
+
+def holds_last_stage(plan: TrainPlan, materials: Materials) -> bool:
+    """Whether its forecast fits the memory, with the networks that it adds. All ranks must call."""
+    stage, ranks = plan.stages[-1], plan.run.dry_run_ranks or dist_util.world_size()
+    room, fits = min(dist_util.all_gather(memory.capacity())), True
+    with suppress(Exception):  # a user's network may need real data, and then raise anything
+        # Counting takes seconds, which only a large network is worth.
+        if _MOST_COPIES * _weight_bytes(plan, materials) > room:
+            auto = plan.run.microbatch == "auto"
+            size = 1 if auto else memory.microbatch(plan, materials, stage, ranks)
+            fits = memory.estimate(plan, materials, stage, size, ranks).peak <= room
+    return all(dist_util.all_gather(fits))
+
+
+def _weight_bytes(plan: TrainPlan, materials: Materials) -> int:
+    if driver_of(plan.spec.network).built_in:
+        return sum(param.nbytes for param in skeleton(plan.spec).parameters())
+    with torch.device("meta"):
+        return sum(param.nbytes for param in Model(plan.spec, materials.network).parameters())

@@ -10,6 +10,7 @@ from cm.data.images import statistics
 from cm.diffusion.model import NetworkFactory
 from cm.generation.outputs import new_folder
 from cm.lock import holding
+from cm.methods import table as methods
 from cm.networks.runtime import precision, tune_process
 from cm.planning import presets, train_plan
 from cm.planning.facts import Facts, TrainCommand
@@ -89,6 +90,13 @@ def prepare(
     facts, data, start = look.look(typed, command, open_data, saved)
     plan = _in_one_precision(train_plan.plan(typed, command, facts))
     bare = Materials(data, data.dataset, [], network)
+    if plan.has_default_mode and not room.holds_last_stage(plan, bare):
+        log.notice(
+            f"the critic of {methods.DEFAULT} would not fit in memory, so this run stays with "
+            f"{methods.PLAIN}. --low_memory True or --shard_model True may make room."
+        )
+        facts = replace(facts, short_of_memory=True)
+        plan = _in_one_precision(train_plan.plan(typed, command, facts))
     if plan.spec.base_model and not saved:
         plan = _frugal(plan, typed, command, facts, bare)
     for text in plan.remarks:

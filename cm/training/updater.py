@@ -21,7 +21,7 @@ class Updater:
     ) -> None:
         self.phase, self.placement = phase, placement
         self._options, self._stage = plan.optimization, stage
-        self.optimizer = equipment.optimizer(plan, placement, steady)
+        self.optimizer = equipment.optimizer(plan, phase, placement, steady)
         objective, device = placement.objective, dist_util.dev()
         self._models = [m for name, m in phases.models(objective).items() if name in phase.modules]
         self.skipped = torch.zeros((), device=device)

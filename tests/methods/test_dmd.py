@@ -1,4 +1,4 @@
-"""Distribution matching against its closed forms on Gaussian data."""
+"""Distribution matching against its closed forms on Gaussian data, and as the default method."""
 
 import json
 from pathlib import Path
@@ -12,12 +12,16 @@ from cm.diffusion.model import Model
 from cm.diffusion.options import Spec
 from cm.flags import Size
 from cm.methods import dmd
+from cm.planning.options import Optimization
 from cm.rng import Rng
+from cm.training import memory, muon
+from cm.training.optimizer import Optimizer
 from tests.methods.test_learning import STD, gain, learn
-from tests.support import METHODS, attempt, gaussian_model, slow_except, train
+from tests.support import METHODS, attempt, difference, gaussian_model, slow_except, train
 from tests.vectors import recipe_for
 
 MATCHING = {"training_mode": "dmd", "consistency_steps": 0}
+QUICK = MATCHING | {"generator_lr_scale": 0.4}  # the generators here start far from their aim
 SIGMA, MEAN = 0.7, 0.2
 
 
@@ -81,8 +85,38 @@ def normal(*fields):
 )
 def test_the_generator_ends_at_the_teachers_distribution(flags):
     teacher = normal(MEAN, STD, True).requires_grad_(False)
-    net = learn(MATCHING | flags, teacher, model=normal(0.0, 0.6, False), steps=400).net
+    net = learn(QUICK | flags, teacher, model=normal(0.0, 0.6, False), steps=400).net
     assert [net.mean.item(), net.std.item()] == pytest.approx([MEAN, STD], abs=0.02)
+
+
+@pytest.mark.parametrize("tuned, expected", [(True, [0, STD]), (False, [MEAN, 0.5])])
+def test_only_a_teacher_that_learns_on_lets_the_generator_pass_it(tuned, expected):
+    """The data are Normal(0, STD²), and the teacher is wrong about them."""
+    teacher = normal(MEAN, 0.5, True).requires_grad_(False)
+    flags = QUICK | {"tune_teacher": tuned}
+    net = learn(flags, teacher, model=normal(0.4, 0.6, False), steps=400).net
+    assert [net.mean.item(), net.std.item()] == pytest.approx(expected, abs=0.03)
+
+
+def test_a_runs_own_teacher_learns_on_and_a_given_one_does_not():
+    def moved(run, first):
+        return difference(f"{run}/teacher_model000006.pt", first)
+
+    train(out_dir="own", save_interval=1, **METHODS["dmd"])
+    assert moved("own", "own/model000002.pt") > 0
+    train(out_dir="given", teacher_model_path="own/model000002.pt", **MATCHING)
+    assert moved("given", "own/model000002.pt") == 0
+
+
+@pytest.mark.parametrize("momentum, of_muon, of_adam", [(None, 0.05, 0.1), (0.25, 0.75, 0.75)])
+def test_a_momentum_is_that_of_both_optimisers(momentum, of_muon, of_adam):
+    matrix, bias = torch.zeros(16, 16), torch.zeros(16)
+    matrix.grad, bias.grad = torch.ones_like(matrix), torch.ones_like(bias)
+    stacks = muon.stacks({matrix: (16, 16)}, padded=False)
+    optimizer = Optimizer([matrix, bias], Optimization(), stacks, momentum=momentum)
+    optimizer.step(torch.tensor(0.1, dtype=torch.float64), torch.zeros(()))
+    shares = [float(optimizer.state[param]["exp_avg"].mean()) for param in (matrix, bias)]
+    assert shares == pytest.approx([of_muon, of_adam])
 
 
 @pytest.mark.slow
@@ -101,6 +135,21 @@ def test_the_critics_loss_leaves_the_generator_alone():
     terms["loss"].sum().backward()
     reached = {name.split(".")[0] for name, p in objective.named_parameters() if p.grad is not None}
     assert reached == {"critic", "discriminator"}
+
+
+def test_without_memory_for_the_critic_the_default_says_so_and_stays_with_ect(monkeypatch, trained):
+    weights = sum(tensor.nbytes for tensor in cm.load(trained()).state_dict().values())
+    plans = []
+    monkeypatch.setattr(memory, "dry_run", lambda plan, materials: plans.append(plan))
+
+    def planned(copies, **flags):
+        monkeypatch.setattr(memory, "capacity", lambda: copies * weights)
+        out = train(dry_run=True, global_batch_size=1, total_training_steps=120, **flags).out
+        return plans[-1].stages[-1].name, "would not fit in memory" in out
+
+    # Three networks, two gradients, two momenta and two averages.
+    assert planned(8) == ("ect", True)
+    assert planned(8, training_mode="dmd") == planned(100) == ("dmd", False)
 
 
 def test_it_goes_on_from_a_consistency_model_and_the_result_edits(trained):

@@ -110,16 +110,35 @@ def stages(found):
     return [(stage.name, stage.steps) for stage in found.stages]
 
 
-def test_dmd_adds_matching_to_the_steps_that_the_default_makes():
-    mode = {"training_mode": "dmd"}
-    ect, dmd = plan(preset="fashion-mnist"), plan(preset="fashion-mnist", **mode)
+def test_the_default_ends_with_matching_and_a_named_ect_run_does_not():
+    default, ect = (plan(preset="fashion-mnist", **mode) for mode in ({}, ECT))
     assert stages(ect) == [("pretrain", 1875), ("ect", 1250)]
-    assert stages(dmd) == [*stages(ect), ("dmd", 625)]
-    assert dmd.optimization == ect.optimization
-    short = plan(total_training_steps=600, **mode)
-    assert stages(short) == [("pretrain", 300), ("ect", 200), ("dmd", 100)]
+    assert stages(default) == [("pretrain", 2734), ("ect", 469), ("dmd", 703)]
+    assert default.optimization == ect.optimization
+    assert stages(plan(total_training_steps=600)) == [("pretrain", 420), ("ect", 72), ("dmd", 108)]
     assert stages(plan(resumed(ect))) == stages(ect)
-    assert stages(plan(resumed(dmd), total_training_steps=4000))[-1] == ("dmd", 875)
+    assert stages(plan(resumed(default), total_training_steps=4000))[-1] == ("dmd", 797)
+
+
+def test_matching_starts_a_second_step_high_unless_it_is_told_otherwise():
+    assert plan(preset="fashion-mnist").spec.sigma_mid == plan().spec.sigma_mid == 8
+    assert plan(preset="fashion-mnist", **ECT).spec.sigma_mid == 2.5
+    assert plan(sigma_mid=2).spec.sigma_mid == plan(sigma_max=8).spec.sigma_mid == 2
+    assert plan(resumed(plan(sigma_mid=2))).spec.sigma_mid == 2
+
+
+@pytest.mark.parametrize(
+    "known, flags",
+    [
+        (facts(), {"distill": False}),
+        (facts(), {"pretrain_steps": 0}),
+        (facts(), {"total_training_steps": 99}),
+        (facts(short_of_memory=True), {}),
+        (facts(TRAITS | {"cond_channels": 3}), {}),
+    ],
+)
+def test_where_the_default_stays_with_ect(known, flags):
+    assert plan(known, **flags).config == plan(known, **flags | ECT).config
 
 
 def test_schedules_follow_the_runs_length_unless_they_are_given():
@@ -138,14 +157,14 @@ def test_only_what_format_1_cannot_say_is_format_2():
     assert plan(**ECT).format_version == plan(network="adm", depth=3, **ECT).format_version == 1
     assert "network" not in plan(**ECT).config
     dmd = plan(training_mode="dmd")
-    assert (plan().format_version, dmd.format_version, dmd.spec.format_version) == (1, 2, 1)
+    assert (plan(**ECT).format_version, dmd.format_version, dmd.spec.format_version) == (1, 2, 1)
     for newer in (plan(network="dit"), plan(training_mode="flow"), plan(facts(LATENT), vae="v")):
         assert newer.format_version == newer.spec.format_version == 2
         assert Spec.from_json(newer.spec.to_json()) == newer.spec
 
 
 @pytest.mark.parametrize(
-    "count, width, batch, steps", [(2000, 384, 64, 6250), (1_281_167, 768, 128, 40000)]
+    "count, width, batch, steps", [(2000, 384, 64, 7812), (1_281_167, 768, 128, 50_000)]
 )
 def test_latents_on_a_gpu_get_a_dit(count, width, batch, steps):
     found = plan(facts(LATENT, count, on_gpu=True), vae="v")
