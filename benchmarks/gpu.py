@@ -79,9 +79,10 @@ def nccl_tests(folder: Path) -> Results:
 
 
 def steps(folder: Path) -> Results:
-    """Both stages of the default run, eager and replayed."""
-    flags = {"data_dir": labelled_pictures(folder), "training_mode": "ect"} | SHRUNK
-    for stage in (0, 1):
+    """Each stage of the default run, eager and replayed."""
+    flags = {"data_dir": labelled_pictures(folder), "training_mode": "dmd"} | SHRUNK
+    flags |= {"critic_warmup_steps": 0}
+    for stage in range(3):
         for graphs in ("False", "True"):
             with common.live_trainer(stage, graphs=graphs, **flags) as (step, learner, _):
                 seconds = common.interleaved({"step": step}, 5)["step"]
@@ -94,13 +95,14 @@ def steps(folder: Path) -> Results:
 
 
 def release(folder: Path) -> Results:
-    """The default command's rate in each stage, beside that of the first release."""
+    """The rate of an ect run in each stage, beside that of the first release."""
     old = Path(os.environ.get("CM_RELEASE_CHECKOUT", folder / RELEASE))  # where git has no history
     if not old.exists():
         old.mkdir()
         archive = subprocess.check_output(["git", "archive", RELEASE], cwd=common.ROOT)
         subprocess.run(["tar", "-x", "-C", old], input=archive, check=True)
     flags = {"data_dir": labelled_pictures(folder), "total_training_steps": 300 if ON_GPU else 50}
+    flags |= {"training_mode": "ect"}
     flags |= {"save_interval": -1, "preview_interval": -1, "log_interval": 10} | SHRUNK
     for name, root, more in (
         ("release", old, {}),
