@@ -20,7 +20,7 @@ from cm.planning.settings import Settings
 RESUMED, BASE, PRESET, FAMILY = "resumed run", "base model", "preset", "family"
 COMMAND, DATA, SIZING, METHOD = "command", "data", "sizing", "method"
 _FOR_NEW_RUNS = ("tune_teacher", "matching_momentum")  # a record that lacks them had them off
-_FEWEST_FOR_A_CRITIC = 100  # steps in all; it would get a sixth of them
+_FEWEST_FOR_A_CRITIC = 100  # steps in all; it would get under a fifth of them
 _TEACHER_GUIDANCE = 1.4  # where a run trains its own teacher on labels
 
 
