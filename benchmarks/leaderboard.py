@@ -1,8 +1,9 @@
 """Every method on Fashion-MNIST at the compute of the fashion-mnist preset, teacher included.
 
-The default command gives two rows, its teacher and its end, and so does the run of ect. The FLOPs
-of that run are the budget of every other row. Methods that start from a diffusion model take its
-teacher, and get what is left. Finished runs are not repeated.
+The default command comes first, and gives three rows: its teacher, its ect stage and its end. The
+first two stages are the whole of an ect run, and their FLOPs are the budget of every other row.
+Methods that start from a diffusion model take that teacher, and get what is left. Finished runs
+are not repeated.
 """
 
 import argparse
@@ -21,9 +22,9 @@ from cm.checkpoints import run_folder
 from cm.generation.outputs import write_grid
 from cm.methods import table
 from cm.methods.options import Pretraining
+from cm.planning.presets import PRESETS
 
-WHOLE_RUNS: dict[str, dict[str, Any]] = {"default": {}, "ect": {"training_mode": "ect"}}
-TEACHERS = {"teacher": "default", "ect-teacher": "ect"}
+STAGES_OF_DMD = ("teacher", "ect", "dmd")
 _DIT = {"network": "dit", "depth": 4, "width": 128, "num_heads": 4, "patch_size": 4}
 OTHERS: dict[str, dict[str, Any]] = {
     **{
@@ -39,23 +40,16 @@ OTHERS: dict[str, dict[str, Any]] = {
     "dit": {"training_mode": "flow", **_DIT},
     "edm2": {"training_mode": "edm", "network": "edm2"},
 }  # fmt: skip
-ROWS = (*TEACHERS, *WHOLE_RUNS, *OTHERS)
-_PICTURED = ("teacher", "default", "ect")
 _MANY_STEPS = 18
+# The default run's files hold dmd's level for a second step. Other methods have the preset's.
+_ECT_LEVEL = {"sigma_mid": PRESETS["fashion-mnist"][1]["sigma_mid"]}
 
 
-def flops(flags: dict[str, Any]) -> list[float]:
-    """Of each stage."""
+def stages(flags: dict[str, Any]) -> list[tuple[int, float]]:
+    """The steps and FLOPs of each."""
     plan = common.run("image_train", dry_run=True, **flags)
     found = re.findall(r"stage \S+ of (\d+) steps.*?FLOPs a step: (\S+)", plan, re.S)
-    return [int(steps) * float(each) for steps, each in found]
-
-
-def whole_run_for(name: str) -> str | None:
-    """The run that a row needs, if any."""
-    if name not in OTHERS:
-        return TEACHERS.get(name, name)
-    return "ect" if Pretraining in table.METHODS[OTHERS[name]["training_mode"]].groups else None
+    return [(int(steps), int(steps) * float(each)) for steps, each in found]
 
 
 class Board:
@@ -66,41 +60,46 @@ class Board:
         self.base = {"preset": "fashion-mnist", "data_dir": args.out / "train.npz", "seed": seed}
         self.base |= {"preview_interval": -1} | ({"class_cond": False} if args.no_classes else {})
         self.base |= {"total_training_steps": args.steps} if args.steps else {}
-        self.flops = {name: flops(self.base | flags) for name, flags in WHOLE_RUNS.items()}
+        steps, self.flops = zip(*stages(self.base), strict=True)
+        ends = (run_folder.file_name("model", int(end)) for end in np.cumsum(steps))
+        self.dmd = self.folder / "dmd"
+        self.models = {name: self.dmd / end for name, end in zip(STAGES_OF_DMD, ends, strict=True)}
 
-    def train_whole(self, name: str) -> None:
-        common.run("image_train", out_dir=self.folder / name, **self.base | WHOLE_RUNS[name])
+    def train_dmd(self) -> None:
+        common.run("image_train", out_dir=self.dmd, **self.base)
 
-    def _teacher(self, run: str) -> tuple[Path, dict[str, Any]]:
-        """Its weights at the end of pre-training, and the run's flags."""
-        stored = dict(config.read(str(self.folder / run / "config.json")))
-        return self.folder / run / run_folder.file_name("model", stored["pretrain_steps"]), stored
+    def _guidance(self) -> float:
+        return float(config.read(str(self.dmd / "config.json"))["guidance_scale"])
 
     def _train(self, name: str) -> Path:
-        flags, allowed = self.base | OTHERS[name], sum(self.flops["ect"])
-        if whole_run_for(name):
-            flags, allowed = self._taught(flags["training_mode"]) | flags, self.flops["ect"][1]
-        trial = sum(flops(flags | {"total_training_steps": 1000}))
+        flags, allowed = self.base | OTHERS[name], sum(self.flops[:2])
+        if Pretraining in table.METHODS[flags["training_mode"]].groups:
+            flags, allowed = self._taught(flags["training_mode"]) | flags, self.flops[1]
+        trial = sum(flops for _, flops in stages(flags | {"total_training_steps": 1000}))
         flags["total_training_steps"] = int(1000 * allowed / trial)
         common.run("image_train", out_dir=self.folder / name, **flags)
         return self.folder / name
 
     def _taught(self, mode: str) -> dict[str, Any]:
         """What a run of this method would have after training the teacher for itself."""
-        teacher, stored = self._teacher("ect")
+        stored = config.read(str(self.dmd / "config.json"))
         return {
-            "teacher_model_path": teacher,
+            "teacher_model_path": self.models["teacher"],
             "lr": stored["lr"] * stored["tune_lr_scale"] * table.METHODS[mode].rate,
-            "guidance_scale": stored["guidance_scale"],
-        }
+            "guidance_scale": self._guidance(),
+        } | _ECT_LEVEL
 
     def _samplers(self, name: str) -> dict[int, dict[str, Any]]:
         """The flags of sampling, by the number of steps."""
-        if name in TEACHERS:
-            path, stored = self._teacher(TEACHERS[name])
-            return {_MANY_STEPS: {"model_path": path, "guidance_scale": stored["guidance_scale"]}}
-        if name in WHOLE_RUNS:
-            return {steps: {"model_path": self.folder / name} for steps in (1, 2)}
+        if name == "teacher":
+            guided = {"model_path": self.models[name], "guidance_scale": self._guidance()}
+            return {_MANY_STEPS: guided}
+        if name in STAGES_OF_DMD:
+            own = _ECT_LEVEL if name == "ect" else {}
+            return {
+                1: {"model_path": self.models[name]},
+                2: {"model_path": self.models[name]} | own,
+            }
         run = self._train(name)
         if table.METHODS[OTHERS[name]["training_mode"]].kind == "diffusion":
             return {_MANY_STEPS: {"model_path": run}}
@@ -139,8 +138,8 @@ def row(name: str, boards: list[Board], args: argparse.Namespace) -> None:
 
 
 def picture(board: Board, path: Path) -> None:
-    """The default's teacher, the default and ect, from the same noise."""
-    files = (next(iter(board.samples(name).values())) for name in _PICTURED)
+    """The teacher, the ect stage and the end of the dmd run, from the same noise."""
+    files = (next(iter(board.samples(name).values())) for name in STAGES_OF_DMD)
     write_grid(
         str(path), np.concatenate([np.load(file)["arr_0"][:20] for file in files]), "grid", 20
     )
@@ -148,29 +147,25 @@ def picture(board: Board, path: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("methods", nargs="*", help=", ".join(ROWS))
+    parser.add_argument("methods", nargs="*", help=", ".join([*STAGES_OF_DMD, *OTHERS]))
     parser.add_argument("--out", type=Path, default=Path("results/fashion"))
     parser.add_argument("--jobs", type=int, default=1, help="runs to train at once")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0])
-    parser.add_argument("--steps", type=int, help="of both whole runs, for a rehearsal")
+    parser.add_argument("--steps", type=int, help="of the dmd run, for another budget")
     parser.add_argument("--samples", type=int, default=2000)
     parser.add_argument("--features", help="as in evaluate.py; default: a small classifier")
     parser.add_argument("--no_classes", action="store_true", help="give this its own --out")
     args = parser.parse_args()
-    names = args.methods or ROWS
-    if unknown := set(names) - set(ROWS):
+    if unknown := set(args.methods) - {*STAGES_OF_DMD, *OTHERS}:
         parser.error(f"there is no row {min(unknown)}")
     fashion.prepare(args.out)
-    boards = [Board(args, seed) for seed in args.seeds]
-    spent = {name: sum(stages) for name, stages in boards[0].flops.items()}
-    common.report(hardware=common.hardware(), default_over_ect=spent["default"] / spent["ect"])
-    needed = [run for run in WHOLE_RUNS if run in map(whole_run_for, names)]
+    boards, names = [Board(args, seed) for seed in args.seeds], args.methods
+    flops = boards[0].flops
+    common.report(hardware=common.hardware(), dmd_over_budget=sum(flops) / sum(flops[:2]))
     with ThreadPoolExecutor(args.jobs) as pool:
-        for training in [pool.submit(b.train_whole, run) for b in boards for run in needed]:
-            training.result()
-        list(pool.map(lambda name: row(name, boards, args), names))
-    if set(_PICTURED) <= set(names):
-        picture(boards[0], args.out / "leaderboard.png")
+        list(pool.map(Board.train_dmd, boards))
+        list(pool.map(lambda name: row(name, boards, args), names or [*STAGES_OF_DMD, *OTHERS]))
+    picture(boards[0], args.out / "leaderboard.png")
 
 
 if __name__ == "__main__":

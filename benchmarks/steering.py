@@ -1,6 +1,6 @@
 """On Fashion-MNIST: classifier guidance, and tuning on a subject with and without a prior.
 
-Run leaderboard.py ect first; its teacher is the model here, so that nothing is trained twice.
+Run leaderboard.py first; its teacher is the model here, so that nothing is trained twice.
 """
 
 import argparse
@@ -102,7 +102,7 @@ def main() -> None:
     parser.add_argument("parts", nargs="*", help=", ".join(parts))
     parser.add_argument("--out", type=Path, default=Path("results/fashion"))
     args = parser.parse_args()
-    run = args.out / "seed0/ect"
+    run = args.out / "seed0/dmd"
     step = config.read(str(run / "config.json"))["pretrain_steps"]
     common.report(hardware=common.hardware())
     for name in args.parts or parts:

@@ -19,7 +19,7 @@ from torch.nn import functional as F
 from cm.data.dataset import Batch
 from cm.diffusion.guidance import Guided
 from cm.diffusion.model import Model
-from cm.diffusion.options import Spec
+from cm.diffusion.options import Guidance, Spec
 from cm.diffusion.preconditioners import per_image
 from cm.diffusion.schedules import sigma_range
 from cm.errors import UserError
@@ -39,7 +39,7 @@ CRITIC, GENERATOR = "critic", "generator"
 _CRITIC_GAN_WEIGHT = 0.01
 _RCM_WEIGHT = 100
 _MOMENTUM = 0.5
-_CONSISTENCY_SHARE = 0.4  # of the steps after pre-training
+_CONSISTENCY_SHARE = 5 / 7  # of the steps after pre-training
 
 
 def _critic(teacher: Model, student: Spec) -> Model:
@@ -182,6 +182,9 @@ class DistributionMatching(EasyTuning):
 
     def _matching(self, model: Model, helpers: Helpers) -> Objective:
         teacher = self.teacher(model, helpers)
+        scale = self.options[Dmd].matching_guidance
+        if scale is not None and teacher.guidance.guidance_scale != 1:
+            teacher = replace(teacher, guidance=replace(teacher.guidance, guidance_scale=scale))
         becomes(model, "consistency", model.spec.boundary)
         return Matching(model, teacher, self.options[Dmd], self.options[TuningLevels])
 
@@ -203,6 +206,8 @@ class DistributionMatching(EasyTuning):
         idle, options = super().idle(spec), self.options[Dmd]
         if options.matching_loss != "sid":
             idle["sid_alpha"] = f"with --matching_loss {options.matching_loss}"
+        if self.options[Guidance].guidance_scale == 1:
+            idle["matching_guidance"] = "with --guidance_scale 1"
         if not options.consistency_steps:
             levels = () if options.matching_loss == "rcm" else (TuningLevels,)
             names = flags_of(Loss, Weighting, Ect, *levels)

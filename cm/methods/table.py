@@ -33,8 +33,7 @@ class Method:
     model of this `kind`, in the boundary form or not. It needs one of this `form`, if that is set.
     One that `jumps` gives the network an input for the jump's length, and can start from any form.
     `length` multiplies the default number of steps, and `rate` the default rate of tuning.
-    A teacher of the run's own takes `pretrain_share` of the steps. `second_level`, if set, is the
-    default --sigma_mid as a multiple of --sigma_data.
+    `second_level`, if set, is the default --sigma_mid as a multiple of --sigma_data.
     """
 
     recipe: str
@@ -46,7 +45,6 @@ class Method:
     jumps: bool = False
     length: float = 1.0
     rate: float = 1.0
-    pretrain_share: float = 0.6
     second_level: float = 0.0
 
     def load(self) -> "type[Recipe]":
@@ -123,6 +121,12 @@ class Dmd:
         "Muon's and Adam's momentum in matching; default: 0.5, unless --adam_beta1 is given",
         low=0,
         high=0.99,
+        since=2,
+    )
+    matching_guidance: float | None = flag(
+        None,
+        "the teacher's scale in matching; default: 1.2 if cm chose to guide, else --guidance_scale",
+        low=0,
         since=2,
     )
     tune_teacher: bool | None = flag(
@@ -213,8 +217,7 @@ METHODS = {
         "cm.methods.dmd:DistributionMatching",
         (*_TAUGHT, Loss, Weighting, TuningLevels, Ect, Dmd),
         _ECT | {"match_log_mean": 0.8, "generator_lr_scale": 0.1},
-        length=1.25,
-        pretrain_share=0.7,
+        length=1.16,  # ect's steps, and as many more as take a quarter of their FLOPs
         second_level=16,  # matching trains the highest level, at the cost of the low ones
     ),
     "ect": Method("cm.methods.ect:EasyTuning", _ECT_GROUPS, _ECT),

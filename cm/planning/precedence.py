@@ -19,9 +19,11 @@ from cm.planning.settings import Settings
 
 RESUMED, BASE, PRESET, FAMILY = "resumed run", "base model", "preset", "family"
 COMMAND, DATA, SIZING, METHOD = "command", "data", "sizing", "method"
+_PRETRAIN_SHARE = 0.6
 _FOR_NEW_RUNS = ("tune_teacher", "matching_momentum")  # a record that lacks them had them off
-_FEWEST_FOR_A_CRITIC = 100  # steps in all; it would get under a fifth of them
+_FEWEST_FOR_A_CRITIC = 100  # steps in all; it would get a seventh of them
 _TEACHER_GUIDANCE = 1.4  # where a run trains its own teacher on labels
+_MATCHING_GUIDANCE = 1.2  # matching narrows the samples by itself, so it needs less
 
 
 @dataclass(frozen=True)
@@ -237,7 +239,7 @@ def _of_method(settings: Settings, facts: Facts, data: DataFacts, lineage: Linea
         settings = _with_second_level(settings.then(METHOD, method.defaults), method, facts)
     if Pretraining in method.groups:
         has_teacher = settings["teacher_model_path"] or few_step
-        first = 0 if has_teacher else int(method.pretrain_share * steps)
+        first = 0 if has_teacher else int(_PRETRAIN_SHARE / method.length * steps + 1e-6)
         first = max(first, following.pretrained_steps(facts))  # a wrap-up cannot undo steps
         settings = settings.then(SIZING, {"pretrain_steps": first})
         steps -= settings["pretrain_steps"]
@@ -249,6 +251,8 @@ def _of_method(settings: Settings, facts: Facts, data: DataFacts, lineage: Linea
     if Pretraining in method.groups and settings["pretrain_steps"] and facts.guide is None:
         declined = settings["distill"] is False or settings.given.get("label_dropout") == 0
         if data.can_be_guided and not (lineage.family or declined):
+            if "guidance_scale" not in settings and methods.Dmd in method.groups:
+                settings = settings.then(SIZING, {"matching_guidance": _MATCHING_GUIDANCE})
             settings = settings.then(SIZING, {"guidance_scale": _TEACHER_GUIDANCE})
         if settings["guidance_scale"] != 1:
             settings = settings.then(SIZING, {"label_dropout": 0.1})

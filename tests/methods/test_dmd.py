@@ -127,6 +127,13 @@ def test_a_second_step_still_ends_at_the_data(flags):
         assert gain(model, sigma) == pytest.approx(STD / (STD**2 + sigma**2) ** 0.5, rel=0.15)
 
 
+@pytest.mark.parametrize("flags, scale", [({}, 3), ({"matching_guidance": 1.5}, 1.5)])
+def test_the_teachers_guidance_in_matching(flags, scale):
+    stage = recipe_for(MATCHING | {"guidance_scale": 3} | flags, 10).stages(10)[0]
+    objective = stage.make(normal(0.0, 0.6, False), {"teacher": gaussian_model(STD)})
+    assert objective.guided.guidance.guidance_scale == scale
+
+
 def test_the_critics_loss_leaves_the_generator_alone():
     model = normal(0.0, 0.6, False)
     stage = recipe_for(MATCHING | {"gan_weight": 0.1}, 10).stages(10)[0]

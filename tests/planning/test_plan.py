@@ -110,14 +110,22 @@ def stages(found):
     return [(stage.name, stage.steps) for stage in found.stages]
 
 
-def test_the_default_ends_with_matching_and_a_named_ect_run_does_not():
+def test_the_default_adds_matching_to_the_steps_that_ect_would_make():
     default, ect = (plan(preset="fashion-mnist", **mode) for mode in ({}, ECT))
     assert stages(ect) == [("pretrain", 1875), ("ect", 1250)]
-    assert stages(default) == [("pretrain", 2734), ("ect", 469), ("dmd", 703)]
+    assert stages(default) == [*stages(ect), ("dmd", 500)]
     assert default.optimization == ect.optimization
-    assert stages(plan(total_training_steps=600)) == [("pretrain", 420), ("ect", 72), ("dmd", 108)]
+    assert stages(plan(total_training_steps=580)) == [("pretrain", 300), ("ect", 200), ("dmd", 80)]
     assert stages(plan(resumed(ect))) == stages(ect)
-    assert stages(plan(resumed(default), total_training_steps=4000))[-1] == ("dmd", 797)
+    assert stages(plan(resumed(default), total_training_steps=4000))[-1] == ("dmd", 875)
+
+
+def test_matching_has_less_guidance_unless_a_scale_is_given():
+    classes = {"traits": TRAITS | {"num_classes": 10}}
+    default, given = plan(facts(**classes)), plan(facts(**classes), guidance_scale=2)
+    assert (default.config["guidance_scale"], default.config["matching_guidance"]) == (1.4, 1.2)
+    assert plan(resumed(default, **classes)).config["matching_guidance"] == 1.2
+    assert "matching_guidance" not in given.config | plan(resumed(given, **classes)).config
 
 
 def test_matching_starts_a_second_step_high_unless_it_is_told_otherwise():
@@ -164,7 +172,7 @@ def test_only_what_format_1_cannot_say_is_format_2():
 
 
 @pytest.mark.parametrize(
-    "count, width, batch, steps", [(2000, 384, 64, 7812), (1_281_167, 768, 128, 50_000)]
+    "count, width, batch, steps", [(2000, 384, 64, 7250), (1_281_167, 768, 128, 46_400)]
 )
 def test_latents_on_a_gpu_get_a_dit(count, width, batch, steps):
     found = plan(facts(LATENT, count, on_gpu=True), vae="v")
