@@ -216,7 +216,7 @@ METHODS = {
     "dmd": Method(
         "cm.methods.dmd:DistributionMatching",
         (*_TAUGHT, Loss, Weighting, TuningLevels, Ect, Dmd),
-        _ECT | {"match_log_mean": 0.8, "generator_lr_scale": 0.1},
+        _ECT | {"match_log_mean": 0.8},
         length=1.16,  # ect's steps, and as many more as take a quarter of their FLOPs
         second_level=16,  # matching trains the highest level, at the cost of the low ones
     ),
