@@ -28,6 +28,7 @@ def spec_of(settings: Settings, command: TrainCommand, facts: Facts, data: DataF
         # A user's own network may read any of the flags.
         unread = () if command.own_network else foreign_flags(network)
         values = {name: value for name, value in settings.of(Spec).items() if name not in unread}
+        values.pop("base_model", None)  # it only says where a resumed run's base has moved
         spec = Spec(**{**values, **data.traits, "network": network})
         spec = spec.in_form(METHODS[settings["training_mode"]].form)
         if spec.learn_sigma and not spec.discrete:

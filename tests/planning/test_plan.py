@@ -44,6 +44,10 @@ def resumed(earlier, **known):
     return facts(resumed=Resumed("run", 1, record), base=earlier.spec, **known)
 
 
+def test_a_new_run_does_not_become_stable_diffusion_by_naming_a_base():
+    assert plan(base_model="elsewhere").spec == plan().spec
+
+
 def test_each_layer_beats_those_below_it():
     def dropout(typed=(), config=(), command=(), data=(), **known):
         settings = Settings.typed(GROUPS, dict(typed)).then_given(CONFIG, dict(config))
