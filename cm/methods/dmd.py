@@ -188,6 +188,15 @@ class DistributionMatching(EasyTuning):
         becomes(model, "consistency", model.spec.boundary)
         return Matching(model, teacher, self.options[Dmd], self.options[TuningLevels])
 
+    def student(self, spec: Spec) -> Spec:
+        is_given = not self.options[Pretraining].pretrain_steps
+        if spec.lora_rank and is_given and self.options[Dmd].tune_teacher:
+            raise UserError(
+                "--tune_teacher would change the weights that the LoRA is added to. Drop it, or "
+                "drop --rank to tune the whole model."
+            )
+        return super().student(spec)
+
     def derived(self, steps: int, few_step: bool, stated: Mapping[str, Any]) -> dict[str, Any]:
         if (first := self.options[Dmd].consistency_steps) is None:
             first = 0 if few_step else round(_CONSISTENCY_SHARE * max(steps, 0))

@@ -81,6 +81,18 @@ def test_matching_follows_a_consistency_stage_and_resumes_between_the_two(tune, 
         assert moved == pytest.approx(FAST["learning_rate"], rel=0.02)
 
 
+def test_a_teacher_that_learns_in_matching_is_saved_and_resumed(tune):
+    flags = {"training_mode": "dmd", "tune_teacher": True, "checkpointing_steps": 1, **FAST}
+    flags |= {"mixed_precision": "bf16", "max_train_steps": 3}
+    tune(**flags, rank=2).refused("--tune_teacher", "--rank")
+    tune(**flags).ok()
+    support.copy_step("out", 2, "again")
+    assert "from step 2" in tune(**flags, output_dir="again").ok().out
+    assert support.difference(*(f"out/teacher_model00000{step}.pt" for step in (2, 3))) > 0
+    for file in ("model000003.pt", "teacher_model000003.pt"):
+        assert support.difference(f"out/{file}", f"again/{file}") == 0
+
+
 def test_one_rank_equals_two(tune, sd):
     """It also draws the class's pictures, and has weights that XL gives no gradient."""
     kinds = ["xl-lora", "lcm"] + (list(KINDS) if support.runs_slow() else [])
