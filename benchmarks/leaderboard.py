@@ -1,9 +1,9 @@
 """Every method on Fashion-MNIST at the compute of the fashion-mnist preset, teacher included.
 
 The default command comes first, and gives three rows: its teacher, its ect stage and its end. The
-first two stages are the whole of an ect run, and their FLOPs are the budget of every other row.
-Methods that start from a diffusion model take that teacher, and get what is left. Finished runs
-are not repeated.
+first two stages are the whole of an ect run, and their FLOPs are the budget of the other methods.
+Those that start from a diffusion model take that teacher, and get what is left. The rows of other
+teachers get the teacher's FLOPs and its guidance. Finished runs are not repeated.
 """
 
 import argparse
@@ -31,15 +31,19 @@ OTHERS: dict[str, dict[str, Any]] = {
         mode: {"training_mode": mode}
         for mode in (
             "cmt", "scm", "consistency_distillation", "progdist", "ict", "consistency_training",
-            "meanflow", "edm", "flow",
+            "meanflow", "edm",
         )
     },
     "ddpm": {"training_mode": "ddpm", "noise_schedule": "cosine", "prediction": "v"},
     "ect-unguided": {"training_mode": "ect", "guidance_scale": 1},
     "ect-from-data": {"training_mode": "ect", "guidance_scale": 1, "distill": False},
+}  # fmt: skip
+TEACHERS: dict[str, dict[str, Any]] = {
+    "flow": {"training_mode": "flow"},
     "dit": {"training_mode": "flow", **_DIT},
     "edm2": {"training_mode": "edm", "network": "edm2"},
-}  # fmt: skip
+}
+ROWS = (*STAGES_OF_DMD, *OTHERS, *TEACHERS)
 _MANY_STEPS = 18
 # The default run's files hold dmd's level for a second step. Other methods have the preset's.
 _ECT_LEVEL = {"sigma_mid": PRESETS["fashion-mnist"][1]["sigma_mid"]}
@@ -68,12 +72,14 @@ class Board:
     def train_dmd(self) -> None:
         common.run("image_train", out_dir=self.dmd, **self.base)
 
-    def _guidance(self) -> float:
-        return float(config.read(str(self.dmd / "config.json"))["guidance_scale"])
+    def _stored(self) -> dict[str, Any]:
+        return config.read(str(self.dmd / "config.json"))
 
     def _train(self, name: str) -> Path:
-        flags, allowed = self.base | OTHERS[name], sum(self.flops[:2])
-        if Pretraining in table.METHODS[flags["training_mode"]].groups:
+        flags, allowed = self.base | (OTHERS | TEACHERS)[name], sum(self.flops[:2])
+        if name in TEACHERS:
+            flags["label_dropout"], allowed = self._stored()["label_dropout"], self.flops[0]
+        elif Pretraining in table.METHODS[flags["training_mode"]].groups:
             flags, allowed = self._taught(flags["training_mode"]) | flags, self.flops[1]
         trial = sum(flops for _, flops in stages(flags | {"total_training_steps": 1000}))
         flags["total_training_steps"] = int(1000 * allowed / trial)
@@ -82,18 +88,19 @@ class Board:
 
     def _taught(self, mode: str) -> dict[str, Any]:
         """What a run of this method would have after training the teacher for itself."""
-        stored = config.read(str(self.dmd / "config.json"))
+        stored = self._stored()
         return {
             "teacher_model_path": self.models["teacher"],
             "lr": stored["lr"] * stored["tune_lr_scale"] * table.METHODS[mode].rate,
-            "guidance_scale": self._guidance(),
+            "guidance_scale": stored["guidance_scale"],
         } | _ECT_LEVEL
 
     def _samplers(self, name: str) -> dict[int, dict[str, Any]]:
         """The flags of sampling, by the number of steps."""
-        if name == "teacher":
-            guided = {"model_path": self.models[name], "guidance_scale": self._guidance()}
-            return {_MANY_STEPS: guided}
+        if name == "teacher" or name in TEACHERS:
+            path = self.models[name] if name == "teacher" else self._train(name)
+            scale = self._stored()["guidance_scale"]
+            return {_MANY_STEPS: {"model_path": path, "guidance_scale": scale}}
         if name in STAGES_OF_DMD:
             own = _ECT_LEVEL if name == "ect" else {}
             return {
@@ -147,7 +154,7 @@ def picture(board: Board, path: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("methods", nargs="*", help=", ".join([*STAGES_OF_DMD, *OTHERS]))
+    parser.add_argument("methods", nargs="*", help=", ".join(ROWS))
     parser.add_argument("--out", type=Path, default=Path("results/fashion"))
     parser.add_argument("--jobs", type=int, default=1, help="runs to train at once")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0])
@@ -156,7 +163,7 @@ def main() -> None:
     parser.add_argument("--features", help="as in evaluate.py; default: a small classifier")
     parser.add_argument("--no_classes", action="store_true", help="give this its own --out")
     args = parser.parse_args()
-    if unknown := set(args.methods) - {*STAGES_OF_DMD, *OTHERS}:
+    if unknown := set(args.methods) - set(ROWS):
         parser.error(f"there is no row {min(unknown)}")
     fashion.prepare(args.out)
     boards, names = [Board(args, seed) for seed in args.seeds], args.methods
@@ -164,7 +171,7 @@ def main() -> None:
     common.report(hardware=common.hardware(), dmd_over_budget=sum(flops) / sum(flops[:2]))
     with ThreadPoolExecutor(args.jobs) as pool:
         list(pool.map(Board.train_dmd, boards))
-        list(pool.map(lambda name: row(name, boards, args), names or [*STAGES_OF_DMD, *OTHERS]))
+        list(pool.map(lambda name: row(name, boards, args), names or ROWS))
     picture(boards[0], args.out / "leaderboard.png")
 
 
