@@ -78,7 +78,8 @@ class Board:
     def _train(self, name: str) -> Path:
         flags, allowed = self.base | (OTHERS | TEACHERS)[name], sum(self.flops[:2])
         if name in TEACHERS:
-            flags["label_dropout"], allowed = self._stored()["label_dropout"], self.flops[0]
+            flags["label_dropout"] = self._stored().get("label_dropout", 0)  # none without classes
+            allowed = self.flops[0]
         elif Pretraining in table.METHODS[flags["training_mode"]].groups:
             flags, allowed = self._taught(flags["training_mode"]) | flags, self.flops[1]
         trial = sum(flops for _, flops in stages(flags | {"total_training_steps": 1000}))
