@@ -114,7 +114,7 @@ class Dmd:
         None, "steps in which only the critic learns", low=0, high=limits.STEPS, since=2
     )
     generator_lr_scale: float = flag(
-        0.4, "the generator's share of the tuning rate", positive=True, since=2
+        0.2, "the generator's share of the tuning rate", positive=True, since=2
     )
     matching_momentum: float | None = flag(
         None,
@@ -125,7 +125,7 @@ class Dmd:
     )
     matching_guidance: float | None = flag(
         None,
-        "the teacher's scale in matching; default: 1.3 if cm chose to guide, else --guidance_scale",
+        "the teacher's scale in matching; default: 1.2 if cm chose to guide, else --guidance_scale",
         low=0,
         since=2,
     )

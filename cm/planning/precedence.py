@@ -23,7 +23,7 @@ _PRETRAIN_SHARE = 0.6
 _FOR_NEW_RUNS = ("tune_teacher", "matching_momentum")  # a record that lacks them had them off
 _FEWEST_FOR_A_CRITIC = 100  # steps in all; it would get a seventh of them
 _TEACHER_GUIDANCE = 1.4  # where a run trains its own teacher on labels
-_MATCHING_GUIDANCE = 1.3  # matching narrows the samples by itself, so it needs less
+_MATCHING_GUIDANCE = 1.2  # matching narrows the samples by itself, so it needs less
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,7 @@ from tests.support import METHODS, attempt, difference, gaussian_model, slow_exc
 from tests.vectors import recipe_for
 
 MATCHING = {"training_mode": "dmd", "consistency_steps": 0}
+QUICK = MATCHING | {"generator_lr_scale": 0.4}  # the generators here start far from their aim
 SIGMA, MEAN = 0.7, 0.2
 
 
@@ -84,7 +85,7 @@ def normal(*fields):
 )
 def test_the_generator_ends_at_the_teachers_distribution(flags):
     teacher = normal(MEAN, STD, True).requires_grad_(False)
-    net = learn(MATCHING | flags, teacher, model=normal(0.0, 0.6, False), steps=400).net
+    net = learn(QUICK | flags, teacher, model=normal(0.0, 0.6, False), steps=400).net
     assert [net.mean.item(), net.std.item()] == pytest.approx([MEAN, STD], abs=0.02)
 
 
@@ -92,7 +93,7 @@ def test_the_generator_ends_at_the_teachers_distribution(flags):
 def test_only_a_teacher_that_learns_on_lets_the_generator_pass_it(tuned, expected):
     """The data are Normal(0, STD²), and the teacher is wrong about them."""
     teacher = normal(MEAN, 0.5, True).requires_grad_(False)
-    flags = MATCHING | {"tune_teacher": tuned}
+    flags = QUICK | {"tune_teacher": tuned}
     net = learn(flags, teacher, model=normal(0.4, 0.6, False), steps=400).net
     assert [net.mean.item(), net.std.item()] == pytest.approx(expected, abs=0.03)
 

@@ -127,8 +127,8 @@ def test_the_default_adds_matching_to_the_steps_that_ect_would_make():
 def test_matching_has_less_guidance_unless_a_scale_is_given():
     classes = {"traits": TRAITS | {"num_classes": 10}}
     default, given = plan(facts(**classes)), plan(facts(**classes), guidance_scale=2)
-    assert (default.config["guidance_scale"], default.config["matching_guidance"]) == (1.4, 1.3)
-    assert plan(resumed(default, **classes)).config["matching_guidance"] == 1.3
+    assert (default.config["guidance_scale"], default.config["matching_guidance"]) == (1.4, 1.2)
+    assert plan(resumed(default, **classes)).config["matching_guidance"] == 1.2
     assert "matching_guidance" not in given.config | plan(resumed(given, **classes)).config
 
 
