@@ -45,7 +45,7 @@ TEACHERS: dict[str, dict[str, Any]] = {
 }
 ROWS = (*STAGES_OF_DMD, *OTHERS, *TEACHERS)
 _MANY_STEPS = 18
-# The default run's files hold dmd's level for a second step. Other methods have the preset's.
+# The default run's files hold dmd's level for a second step. An ect run has the preset's.
 _ECT_LEVEL = {"sigma_mid": PRESETS["fashion-mnist"][1]["sigma_mid"]}
 
 
@@ -94,7 +94,7 @@ class Board:
             "teacher_model_path": self.models["teacher"],
             "lr": stored["lr"] * stored["tune_lr_scale"] * table.METHODS[mode].rate,
             "guidance_scale": stored["guidance_scale"],
-        } | _ECT_LEVEL
+        }
 
     def _samplers(self, name: str) -> dict[int, dict[str, Any]]:
         """The flags of sampling, by the number of steps."""

@@ -25,7 +25,7 @@ _CHOSEN = {
     "1.4 for a run's own teacher of classes, else 1": "guidance_scale",
     "0.1 where guidance will need it, else 0": "label_dropout",
     "0.5, or 1 on latents": "sigma_data",
-    "8 with dmd, else 1.5; twice that on latents": "sigma_mid",
+    "0.3 with dmd, else 1.5; twice that on latents": "sigma_mid",
     "noise, or v in a flow": "prediction",
     "adm, or dit for text and for latents on a GPU": "network",
 }

@@ -218,7 +218,7 @@ METHODS = {
         (*_TAUGHT, Loss, Weighting, TuningLevels, Ect, Dmd),
         _ECT | {"match_log_mean": 0.8},
         length=1.16,  # ect's steps, and as many more as take a quarter of their FLOPs
-        second_level=16,  # matching trains the highest level, at the cost of the low ones
+        second_level=0.6,  # from higher up, an unmatched step would undo what matching gained
     ),
     "ect": Method("cm.methods.ect:EasyTuning", _ECT_GROUPS, _ECT),
     "cmt": Method(

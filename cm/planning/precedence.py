@@ -146,6 +146,9 @@ def _inherited(settings: Settings, facts: Facts, lineage: Lineage) -> dict[str, 
     gains_vectors = facts.data and facts.data.traits.get("vector_size") and not spec.vector_size
     if gains_vectors and not spec.label_dropout:  # the data's default then allows guidance
         del values["label_dropout"]
+    of_matching = METHODS[methods.DEFAULT].second_level * spec.sigma_data
+    if spec.kind == "diffusion" and not facts.resumed and spec.sigma_mid == of_matching:
+        del values["sigma_mid"]  # a default run's teacher stores it, but it suits no other method
     if spec.low_res:
         values["small_size"] = spec.low_res
     if facts.resumed or not settings["init_from"]:  # else the new data decides these
@@ -222,7 +225,7 @@ def _with_second_level(settings: Settings, method: methods.Method, facts: Facts)
     has_its_own = facts.resumed or (base and (base.base_model or base.kind != "diffusion"))
     if not method.second_level or has_its_own or "sigma_mid" in settings.given:
         return settings
-    level = min(method.second_level * settings["sigma_data"], settings["sigma_max"] / 4)
+    level = method.second_level * settings["sigma_data"]
     return settings.without("sigma_mid").then(SIZING, {"sigma_mid": level})
 
 

@@ -132,11 +132,21 @@ def test_matching_has_less_guidance_unless_a_scale_is_given():
     assert "matching_guidance" not in given.config | plan(resumed(given, **classes)).config
 
 
-def test_matching_starts_a_second_step_high_unless_it_is_told_otherwise():
-    assert plan(preset="fashion-mnist").spec.sigma_mid == plan().spec.sigma_mid == 8
+def test_matching_starts_a_second_step_low_unless_it_is_told_otherwise():
+    assert plan(preset="fashion-mnist").spec.sigma_mid == plan().spec.sigma_mid == 0.3
     assert plan(preset="fashion-mnist", **ECT).spec.sigma_mid == 2.5
-    assert plan(sigma_mid=2).spec.sigma_mid == plan(sigma_max=8).spec.sigma_mid == 2
+    assert plan(sigma_mid=2).spec.sigma_mid == 2
     assert plan(resumed(plan(sigma_mid=2))).spec.sigma_mid == 2
+    assert plan(resumed(plan())).spec.sigma_mid == 0.3
+
+
+@pytest.mark.parametrize("of_teacher, of_student", [({}, 1.5), ({"sigma_mid": 2}, 2)])
+def test_the_teacher_of_a_default_run_does_not_pass_on_the_level_of_matching(
+    of_teacher, of_student
+):
+    spec = plan(**of_teacher).spec
+    taught = facts(base=spec, teacher=spec)
+    assert plan(taught, teacher_model_path="teacher", **ECT).spec.sigma_mid == of_student
 
 
 @pytest.mark.parametrize(
