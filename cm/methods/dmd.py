@@ -5,6 +5,7 @@ the samples differ from the data, and the generator moves them towards the teach
 
 A teacher that has not converged can learn on beside the critic, from the data under the same noise.
 The two then improve alike, so that their difference is that of the samples and the data alone.
+Their weights are also drawn together, since the noise of their updates would drive them apart.
 """
 
 import copy
@@ -32,6 +33,7 @@ from cm.methods.options import Loss, Pretraining, TuningLevels, Weighting
 from cm.methods.scm import tangent_error
 from cm.methods.table import Dmd, Ect
 from cm.methods.teacher import Taught, steps_left
+from cm.networks.layers import own_part
 from cm.networks.stable_diffusion import extended
 from cm.rng import Rng
 
@@ -39,6 +41,7 @@ CRITIC, GENERATOR = "critic", "generator"
 _CRITIC_GAN_WEIGHT = 0.01
 _RCM_WEIGHT = 100
 _MOMENTUM = 0.5
+_COUPLING, _COUPLED_STEPS = 0.01, 500  # a longer stage gets less, so that its critic can differ
 _CONSISTENCY_SHARE = 5 / 7  # of the steps after pre-training
 
 
@@ -77,6 +80,16 @@ class Matching(Taught):
     def frozen_for_good(self) -> list[Model]:
         learning = self.teacher if self.options.tune_teacher else None
         return [helper for helper in super().frozen_for_good() if helper is not learning]
+
+    @torch.no_grad()
+    def after_step(self, step: int, observed: Mapping[str, Tensor]) -> None:
+        share = self.options.critic_coupling
+        if not (share and self.options.tune_teacher):
+            return
+        assert self.teacher is not None
+        critic, teacher = (list(map(own_part, m.parameters())) for m in (self.critic, self.teacher))
+        torch._foreach_lerp_(critic, teacher, share)
+        torch._foreach_lerp_(teacher, critic, share / (1 - share))  # as far, over a narrower gap
 
     def train(self, mode: bool = True) -> Self:
         """Never with dropout: the critic must learn the very samples that a user will get."""
@@ -207,6 +220,8 @@ class DistributionMatching(EasyTuning):
             # A given teacher may know more than this run's data could teach it.
             "tune_teacher": bool(self.options[Pretraining].pretrain_steps),
         }
+        if stated.get("tune_teacher", own["tune_teacher"]):
+            own["critic_coupling"] = _COUPLING * _COUPLED_STEPS / max(left, _COUPLED_STEPS)
         if "adam_beta1" not in stated:  # old gradients mislead, since each player moves the other
             own["matching_momentum"] = _MOMENTUM
         return super().derived(steps, few_step, stated) | own
@@ -217,6 +232,8 @@ class DistributionMatching(EasyTuning):
             idle["sid_alpha"] = f"with --matching_loss {options.matching_loss}"
         if self.options[Guidance].guidance_scale == 1:
             idle["matching_guidance"] = "with --guidance_scale 1"
+        if not options.tune_teacher:
+            idle["critic_coupling"] = "with --tune_teacher False"
         if not options.consistency_steps:
             levels = () if options.matching_loss == "rcm" else (TuningLevels,)
             names = flags_of(Loss, Weighting, Ect, *levels)

@@ -125,13 +125,21 @@ class Dmd:
     )
     matching_guidance: float | None = flag(
         None,
-        "the teacher's scale in matching; default: 1.2 if cm chose to guide, else --guidance_scale",
+        "the teacher's scale in matching; default: 1.1 if cm chose to guide, else --guidance_scale",
         low=0,
         since=2,
     )
     tune_teacher: bool | None = flag(
         None,
         "the teacher learns on beside the critic; default: if the run has trained it",
+        since=2,
+    )
+    critic_coupling: float | None = flag(
+        None,
+        "share of the way that the critic and a learning teacher move towards each other, at each "
+        "update of the generator; default: 0.01, and less in long runs",
+        low=0,
+        high=0.5,
         since=2,
     )
 

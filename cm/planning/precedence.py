@@ -20,10 +20,11 @@ from cm.planning.settings import Settings
 RESUMED, BASE, PRESET, FAMILY = "resumed run", "base model", "preset", "family"
 COMMAND, DATA, SIZING, METHOD = "command", "data", "sizing", "method"
 _PRETRAIN_SHARE = 0.6
-_FOR_NEW_RUNS = ("tune_teacher", "matching_momentum")  # a record that lacks them had them off
+# A record that lacks these had them off.
+_FOR_NEW_RUNS = ("tune_teacher", "matching_momentum", "critic_coupling")
 _FEWEST_FOR_A_CRITIC = 100  # steps in all; it would get a seventh of them
 _TEACHER_GUIDANCE = 1.4  # where a run trains its own teacher on labels
-_MATCHING_GUIDANCE = 1.2  # matching narrows the samples by itself, so it needs less
+_MATCHING_GUIDANCE = 1.1  # matching narrows the samples by itself, so it needs less
 
 
 @dataclass(frozen=True)

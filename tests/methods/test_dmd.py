@@ -98,6 +98,16 @@ def test_only_a_teacher_that_learns_on_lets_the_generator_pass_it(tuned, expecte
     assert [net.mean.item(), net.std.item()] == pytest.approx(expected, abs=0.03)
 
 
+@pytest.mark.parametrize("tuned, expected", [(True, [0.9, 0.1]), (False, [1, 0])])
+def test_the_critic_and_a_learning_teacher_move_equally_far_towards_each_other(tuned, expected):
+    stage = recipe_for(MATCHING | {"tune_teacher": tuned, "critic_coupling": 0.1}, 10).stages(10)[0]
+    objective = stage.make(normal(0.0, 0.6, False), {"teacher": normal(0.0, STD, True)})
+    objective.critic.net.mean.data.fill_(1)
+    objective.after_step(0, {})
+    means = [model.net.mean.item() for model in (objective.critic, objective.teacher)]
+    assert means == pytest.approx(expected)
+
+
 def test_a_runs_own_teacher_learns_on_and_a_given_one_does_not():
     def moved(run, first):
         return difference(f"{run}/teacher_model000006.pt", first)

@@ -127,9 +127,19 @@ def test_the_default_adds_matching_to_the_steps_that_ect_would_make():
 def test_matching_has_less_guidance_unless_a_scale_is_given():
     classes = {"traits": TRAITS | {"num_classes": 10}}
     default, given = plan(facts(**classes)), plan(facts(**classes), guidance_scale=2)
-    assert (default.config["guidance_scale"], default.config["matching_guidance"]) == (1.4, 1.2)
-    assert plan(resumed(default, **classes)).config["matching_guidance"] == 1.2
+    assert (default.config["guidance_scale"], default.config["matching_guidance"]) == (1.4, 1.1)
+    assert plan(resumed(default, **classes)).config["matching_guidance"] == 1.1
     assert "matching_guidance" not in given.config | plan(resumed(given, **classes)).config
+
+
+def test_the_critic_is_coupled_to_a_teacher_that_learns_and_less_so_in_a_long_run():
+    def coupling(*known, **flags):
+        return plan(*known, **flags).config.get("critic_coupling")
+
+    assert coupling(total_training_steps=580) == coupling(preset="fashion-mnist") == 0.01
+    assert coupling(total_training_steps=36_250) == pytest.approx(0.001)
+    assert coupling(resumed(plan(total_training_steps=580)), total_training_steps=36_250) == 0.01
+    assert coupling(tune_teacher=False) is None
 
 
 def test_matching_starts_a_second_step_low_unless_it_is_told_otherwise():
