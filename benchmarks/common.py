@@ -1,6 +1,7 @@
 """What the benchmarks share: the networks, a live trainer, and interleaved timing."""
 
 import contextlib
+import importlib.util
 import json
 import platform
 import statistics
@@ -59,6 +60,13 @@ def hardware() -> str:
         lines = Path("/proc/cpuinfo").read_text().splitlines()
         name = next(line.split(": ")[1] for line in lines if line.startswith("model name"))
     return f"{name}, {torch.get_num_threads()} thread(s), torch {torch.__version__}"
+
+
+def shipped(package: str, path: str) -> Path:
+    """A data file of a package that need not be importable."""
+    found = importlib.util.find_spec(package)
+    assert found and found.origin, f"pip install --no-deps {package}"
+    return Path(found.origin).parent / path
 
 
 def noise_images(path: Path, count: int, size: int) -> Path:

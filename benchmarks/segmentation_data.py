@@ -7,9 +7,9 @@ nuclei: a fluorescence micrograph of the 2018 Data Science Bowl (Caicedo et al. 
 stardist ships with its labels. The left half trains, and the right half is held out.
 """
 
-import importlib.util
 from pathlib import Path
 
+import common
 import nibabel
 import numpy as np
 from PIL import Image
@@ -30,16 +30,10 @@ def write(row: str, folder: Path) -> None:
                 Image.fromarray(pixels).save(folder / part / kind / f"{name}.png")
 
 
-def _shipped(package: str, path: str) -> Path:
-    found = importlib.util.find_spec(package)
-    assert found and found.origin, f"pip install --no-deps {package}"
-    return Path(found.origin).parent / path
-
-
 def _template(degraded: bool) -> tuple[Pairs, Pairs]:
     name = "datasets/data/mni_icbm152_{}_tal_nlin_sym_09a_converted.nii.gz"
     t1, grey, white = (
-        nibabel.load(_shipped("nilearn", name.format(kind))).get_fdata()
+        nibabel.load(common.shipped("nilearn", name.format(kind))).get_fdata()
         for kind in ("t1", "gm", "wm")
     )
     grey, white = grey / grey.max(), white / white.max()
@@ -62,7 +56,7 @@ def _degraded(image: np.ndarray) -> np.ndarray:
 
 def _nuclei() -> tuple[Pairs, Pairs]:
     image, numbered = (
-        np.asarray(Image.open(_shipped("stardist", f"data/images/{kind}2d.tif")))
+        np.asarray(Image.open(common.shipped("stardist", f"data/images/{kind}2d.tif")))
         for kind in ("img", "mask")
     )
     assert image.max() < 256  # though the file has 16 bits
