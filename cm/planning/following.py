@@ -16,8 +16,10 @@ _OF_THE_STAGES = (
     "pretrain_steps", "midtrain_steps", "tangent_warmup_steps", "distill_steps_per_iter",
     "consistency_steps", "critic_warmup_steps", "alpha_steps",
 )  # fmt: skip
-# A run that is under way keeps its rate and its curriculum.
-_AT_THE_START = ("lr", "end_scales", "start_ema", "tune_log_mean", "tune_log_std")
+# A run that is under way keeps its rates and its curriculum.
+_AT_THE_START = (
+    "lr", "critic_coupling", "end_scales", "start_ema", "tune_log_mean", "tune_log_std",
+)  # fmt: skip
 NAMES = (*_AT_ANY_TIME, *_OF_THE_STAGES, *_AT_THE_START)
 
 
