@@ -88,13 +88,18 @@ def test_no_operators_arguments_differ_between_steps(case, monkeypatch):
     def taped(parts):
         with Tape() as step:
             run(parts)
-        outlines.append(step.outline())
+        outlines.append((parts, step.outline()))
 
     monkeypatch.setattr(replay, "run", taped)
-    train(**flags_of(case))
-    early, late = outlines[-4], outlines[-1]
-    assert len(late) > 200
-    assert early == late
+    flags = flags_of(case)
+    if flags.get("training_mode") == "dmd":  # enough for five updates of the generator
+        flags = flags | {"total_training_steps": 14}
+    train(**flags)
+    for phase, _ in outlines[-3:]:  # each phase has its own parts, and its own recording
+        updates = [outline for parts, outline in outlines if parts is phase]
+        early, late = updates[-4], updates[-1]
+        assert len(late) > 200
+        assert early == late
 
 
 @pytest.mark.slow
@@ -154,7 +159,11 @@ def test_the_samplers_call_is_replayed_and_a_short_batch_padded(trained):
     assert len(calls) == 4  # of 12: two eager ones, the check and the recording
 
 
-@pytest.mark.parametrize("case", support.slow_except([*METHODS, "dit"], "ecd"))
+# The discriminator hooks into the critic, which cannot be traced. --compile takes only the blocks.
+TRACEABLE = [case for case in (*METHODS, "dit") if case != "dmd-gan"]
+
+
+@pytest.mark.parametrize("case", support.slow_except(TRACEABLE, "ecd"))
 def test_every_objective_compiles_whole_and_once(case, monkeypatch):
     counts, begin = [], Learner.__init__
 
@@ -171,7 +180,8 @@ def test_every_objective_compiles_whole_and_once(case, monkeypatch):
     torch._dynamo.reset()
     monkeypatch.setattr(Learner, "__init__", compiled)
     train(**flags_of(case) | {"dropout": 0.0, "channel_mult": 1})
-    assert counts[-1] == max(counts) == 1
+    phases = 2 if flags_of(case).get("training_mode") == "dmd" else 1
+    assert counts[-1] == max(counts) == phases
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
