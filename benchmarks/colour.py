@@ -7,10 +7,10 @@ Walt (CC0), as scikit-image ships them. The run is the fashion-mnist preset at h
 """
 
 import argparse
-import json
 from pathlib import Path
 
 import common
+import fashion
 import leaderboard
 import numpy as np
 from PIL import Image
@@ -52,13 +52,9 @@ def main() -> None:
     common.run("image_train", out_dir=run, **flags)
 
     for name, end, steps in zip(leaderboard.STAGES_OF_DMD, ends, (18, 1, 1), strict=True):
-        model, folder = run / run_folder.file_name("model", int(end)), args.out / name
-        samples, scores = folder / f"samples_{args.samples}x{SIZE}x{SIZE}x3.npz", folder / "fd.json"
-        if not samples.exists():
-            sampler = {"model_path": model, "steps": steps, "num_samples": args.samples}
-            common.run("image_sample", out_dir=folder, **sampler)
-        common.run("evaluate", test, samples, features=args.features, json=scores)
-        result = json.loads(scores.read_text())
+        sampler = {"model_path": run / run_folder.file_name("model", int(end)), "steps": steps}
+        samples = fashion.sample(args.out / name, count=args.samples, channels=3, **sampler)
+        result = fashion.evaluated(args.out, samples, args.features)
         figures = {key: result[key] for key in ("fd", "recall", "precision")}
         common.report(method=name, steps=steps, **figures)
 

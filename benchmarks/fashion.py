@@ -112,8 +112,14 @@ def evaluated(folder: Path, samples: Path, features: str | None = None) -> dict[
     return dict(json.loads(result.read_text()))
 
 
-def sample(out_dir: Path, script: str = "image_sample", count: int = 2000, **flags: object) -> Path:
-    path = out_dir / f"samples_{count}x28x28x1.npz"
+def sample(
+    out_dir: Path,
+    script: str = "image_sample",
+    count: int = 2000,
+    channels: int = 1,
+    **flags: object,
+) -> Path:
+    path = out_dir / f"samples_{count}x28x28x{channels}.npz"
     if not path.exists():
         common.run(script, out_dir=out_dir, num_samples=count, **flags)
     return path
