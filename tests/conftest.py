@@ -6,13 +6,12 @@ import torch
 from cm import dist_util, log
 from tests import support
 
+pytest_plugins = ["tests.simulated_gpu.plugin"]
 torch.set_num_threads(1)
 _OPT_IN = {"netns": "CM_TEST_NETNS", "hub": "CM_TEST_HUB", "slow": "CM_TEST_SLOW"}
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("needs a GPU")
     for marker, variable in _OPT_IN.items():
         if item.get_closest_marker(marker) and not os.environ.get(variable):
             pytest.skip(f"set {variable}=1 to run")
@@ -20,14 +19,14 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(autouse=True)
 def isolated(request, tmp_path, monkeypatch):
-    """Each test has its own working folder and cache, and the CPU unless it is marked gpu."""
+    """Each test has its own working folder and cache, and the CPU unless it asks for a GPU."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / ".cache"))
     for name in ("OPENAI_LOGDIR", "OPENAI_LOG_FORMAT", "OPENAI_LOG_FORMAT_MPI"):
         monkeypatch.delenv(name, raising=False)
     if not request.node.get_closest_marker("hub"):
         monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    on_gpu = request.node.get_closest_marker("gpu")
+    on_gpu = any(map(request.node.get_closest_marker, ("gpu", "simulated")))
     monkeypatch.setattr(support, "HIDE_GPUS", not on_gpu)
     monkeypatch.setattr(dist_util.job, "device", torch.device("cuda:0" if on_gpu else "cpu"))
     log.state.said.clear()

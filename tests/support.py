@@ -22,6 +22,7 @@ from cm.cli import main
 from cm.diffusion.model import Model
 from cm.diffusion.options import Spec
 from cm.flags import Size, spell
+from tests import simulated_gpu
 
 ROOT = Path(__file__).resolve().parent.parent
 FIXTURES = ROOT / "tests" / "fixtures"
@@ -136,14 +137,20 @@ def script(name, *arguments, **flags):
     return [sys.executable, str(ROOT / "scripts" / f"{name}.py"), *words(*arguments, **flags)]
 
 
-def start(line, ranks=0, kind="mpiexec", env=None, **options):
-    """Output goes to files, so that a pipe never fills and a test can watch it."""
-    base = {"PYTHONPATH": os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])}
+def start(line, ranks=0, kind="mpiexec", env=None, gpu=None, **options):
+    """Output goes to files, so that a pipe never fills and a test can watch it.
+
+    `gpu` names a simulated card, of which the processes then see eight.
+    """
+    if gpu and torch.version.cuda:
+        pytest.skip("the simulated GPU needs torch's CPU build")
+    base = simulated_gpu.environment(gpu) if gpu else {"PYTHONPATH": os.getenv("PYTHONPATH", "")}
+    base["PYTHONPATH"] = os.pathsep.join([str(ROOT), base["PYTHONPATH"]])
     base |= {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
     base |= {"OMPI_MCA_rmaps_base_oversubscribe": "1", "OMP_NUM_THREADS": "1"}
     base |= {"PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe"}
     base |= {"PYTHONDONTWRITEBYTECODE": None}  # or each process would compile cm anew
-    base |= {"CUDA_VISIBLE_DEVICES": ""} if HIDE_GPUS else {}
+    base |= {"CUDA_VISIBLE_DEVICES": None if gpu else ""} if gpu or HIDE_GPUS else {}
     variables = {k: v for k, v in (os.environ | base | (env or {})).items() if v is not None}
     stem = Path(f".output-{time.monotonic_ns()}").absolute()
     with open(f"{stem}.out", "w") as out, open(f"{stem}.err", "w") as err:
@@ -168,11 +175,11 @@ def launch(line, ranks=0, kind="mpiexec", env=None, **options):
     return finish(start(line, ranks, kind, env, **options))
 
 
-def launch_each(commands, ranks, setup=""):
+def launch_each(commands, ranks, setup="", **options):
     """Several (script, flags) in one mpiexec job, which spares their start-up."""
     lines = json.dumps([(name, words(**flags)) for name, flags in commands])
     code = f"{setup}\nfrom cm.cli.main import run\nfor name, line in {lines}: run(name, line)"
-    return launch([sys.executable, "-c", code], ranks).ok()
+    return launch([sys.executable, "-c", code], ranks, **options).ok()
 
 
 def descendants(pid):
