@@ -204,6 +204,13 @@ def test_a_wait_spoils_a_capture_but_another_error_does_not():
     assert x.tolist() == [1] * 3
 
 
+def test_it_starts_quietly_and_only_where_a_card_is_visible():
+    line = [sys.executable, "-c", "import torch; print(torch.cuda.device_count())"]
+    for visible, count in (("6,7", 2), ("", 0)):
+        result = support.launch(line, env={"CUDA_VISIBLE_DEVICES": visible}).ok()
+        assert (result.out, result.err) == (f"{count}\n", "")
+
+
 def test_collectives_agree_or_fail():
     line = [sys.executable, str(support.ROOT / "tests" / "gpu" / "collectives.py")]
     assert support.launch(line, 2, "torchrun").ok().out.count("all as expected") == 2

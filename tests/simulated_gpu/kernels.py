@@ -19,6 +19,10 @@ aten = torch.ops.aten
 
 
 def install():
+    _library.impl("record_stream", lambda tensor, stream: None, "CUDA")
+    _library.impl("_efficientzerotensor", torch.zeros, "CUDA")
+    for key in ("CUDA", "AutogradCUDA"):
+        _library.impl("scaled_dot_product_attention", _attention, key)
     names = [n[6:] for n in torch._C._dispatch_get_all_op_names() if n.startswith("aten::")]
     rules = _RULES | {n.partition(".")[0]: _foreach for n in names if n.startswith("_foreach")}
     device.register_kernels(list(rules))
@@ -26,10 +30,6 @@ def install():
         rule = rules.get(name.partition(".")[0])
         if rule and torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", _SPARE_KEY):
             _library.impl(name, partial(_apply, rule, *name.partition(".")[::2]), "CUDA")
-    _library.impl("record_stream", lambda tensor, stream: None, "CUDA")
-    _library.impl("_efficientzerotensor", torch.zeros, "CUDA")
-    for key in ("CUDA", "AutogradCUDA"):
-        _library.impl("scaled_dot_product_attention", _attention, key)
 
 
 def _apply(rule, name, overload, /, *arguments, **options):
