@@ -17,7 +17,7 @@ def norm_for(x: Tensor, groups: int, modulated: bool, silu: bool) -> Any:
     """The fused norm's autograd function, or None if `x` must take the portable one."""
     if x.is_cpu or x.dtype == torch.float64 or x.shape[1] > groups * _WIDEST_GROUP:
         return None
-    variant = (x.dtype, x.shape[1], groups, modulated, silu)
+    variant = (x.dtype, x.shape[1], groups, modulated, silu, torch.is_grad_enabled())
     if x.is_meta:
         works = torch.cuda.is_initialized() and _working_norm(_current(), *variant)
         return _Footprint if works else None
@@ -60,6 +60,7 @@ def _tried(
     groups: int,
     modulated: bool,
     silu: bool,
+    backward: bool,
 ) -> Any:
     from cm.networks.adm.triton_norm import FusedNorm
 
@@ -69,5 +70,6 @@ def _tried(
     ones = torch.ones(channels, device=device)
     scale_shift = torch.ones(1, 2 * channels, device=device) if modulated else None
     out = FusedNorm.apply(x, ones, ones, scale_shift, groups, silu)
-    out.grad_fn.apply(torch.ones_like(out))  # the backward kernel, without autograd's threads
+    if backward:  # sampling never needs this kernel, which is the slower to compile
+        out.grad_fn.apply(torch.ones_like(out))  # without autograd's threads
     return FusedNorm
