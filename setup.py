@@ -37,6 +37,7 @@ TOOLS = [
     "ruff",
     "mypy",
     "import-linter",
+    "triton; sys_platform == 'linux'",
 ]
 
 setup(
