@@ -78,10 +78,12 @@ def for_inference(found: Weights, runtime: Runtime, network: NetworkFactory | No
     """On this rank's device, frozen, and set up for speed."""
     device = dist_util.dev()
     network_runtime.tune_process(runtime, device)
-    if driver_of(found.spec.network).pretrained and device.type == "cpu":
-        # There nothing is short of memory, and users compare with the pipeline's own pictures.
-        is_open = runtime.precision == "auto" and runtime.use_fp16 is None
-        runtime = replace(runtime, precision="fp32") if is_open else runtime
+    if runtime.precision == "auto" and runtime.use_fp16 is None:
+        # On a CPU nothing is short of memory, and users compare with the pipeline's own pictures.
+        compared = driver_of(found.spec.network).pretrained and device.type == "cpu"
+        # A classifier guides by its gradient, which has no loss scale to keep it from vanishing.
+        underflows = found.spec.pool and network_runtime.precision(runtime, device) == "fp16"
+        runtime = replace(runtime, precision="fp32") if compared or underflows else runtime
     model = found.model(home_of(found.spec, device), network).eval().requires_grad_(False)
     model.codec.prepare(device)
     if model.text is not None:

@@ -17,9 +17,9 @@ from cm.diffusion.text import TextEncoder
 from cm.diffusion.vae import codec_of
 from cm.errors import UserError
 from cm.networks import runtime as network_runtime
+from cm.networks.autocast import ManualAutocast
 from cm.networks.graphs import ReplayedCall, fall_back
 from cm.networks.layers import Casting
-from cm.networks.meta_autocast import MetaAutocast
 from cm.networks.options import Runtime
 from cm.networks.table import driver_of
 
@@ -115,8 +115,10 @@ class Model(nn.Module):
             return self.net(x, t, y, **keywords).to(x.dtype)
 
     def _casting(self, device: torch.device) -> AbstractContextManager[Any]:
+        if self._plain and self._driver.pretrained and self.compute_type == torch.float16:
+            return ManualAutocast(torch.float32)  # forward-mode derivatives overflow in fp16
         if device.type == "meta" and self._driver.pretrained:
-            return MetaAutocast(self.compute_type)
+            return ManualAutocast(self.compute_type)
         # Frozen layers that are stored in half precision need it even then.
         wanted = self._autocast and (self._driver.pretrained or not self._plain)
         if wanted and torch.amp.is_autocast_available(device.type):

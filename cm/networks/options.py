@@ -176,7 +176,7 @@ class Runtime:
     )
     precision: str = flag(
         "auto",
-        "auto: bf16 on hardware that has it, else fp32",
+        "auto: bf16 on hardware that has it, fp16 on other GPUs with tensor cores, else fp32",
         choices=("auto", "fp32", "bf16", "fp16"),
     )
     use_fp16: bool | None = flag(None, "True: --precision fp16 on a GPU; False: fp32")

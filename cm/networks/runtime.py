@@ -3,6 +3,7 @@
 import ctypes
 import os
 import platform
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -16,6 +17,8 @@ from cm.networks.options import Runtime
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _CPP_COMPILERS = {"Darwin": "clang++", "Windows": "cl"}  # torch looks for these, or else g++
+# The Turing cards without tensor cores, such as the GTX 1660 and the T1000, also report 7.5.
+_NO_TENSOR_CORES = re.compile(r"\b(GTX 16\d\d|MX\d{3}|T\d{3,4}|CMP 30HX)\b")
 
 
 def has_bf16(device: torch.device) -> bool:
@@ -23,6 +26,15 @@ def has_bf16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device) >= (8, 0)
     return device.type == "cpu" and bool(torch.cpu._is_avx512_bf16_supported())
+
+
+def has_tensor_cores(device: torch.device) -> bool:
+    """Whether fp16 is several times faster than fp32, and is summed in fp32."""
+    return (
+        device.type == "cuda"
+        and torch.cuda.get_device_capability(device) >= (7, 0)
+        and not _NO_TENSOR_CORES.search(torch.cuda.get_device_name(device))
+    )
 
 
 def is_launch_bound(device: torch.device) -> bool:
@@ -34,7 +46,7 @@ def precision(runtime: Runtime, device: torch.device) -> str:
     """Resolve --precision and --use_fp16 to a key of DTYPES."""
     name = runtime.wanted_precision(on_gpu=device.type != "cpu")
     if name == "auto":
-        return "bf16" if has_bf16(device) else "fp32"
+        return "bf16" if has_bf16(device) else "fp16" if has_tensor_cores(device) else "fp32"
     if name == "bf16" and device.type == "cuda" and not has_bf16(device):
         raise UserError(
             f"A {torch.cuda.get_device_name(device)} has no bf16. Use --precision fp16 or auto."

@@ -17,8 +17,8 @@ from torch.utils.checkpoint import checkpoint
 
 from cm import limits, rng
 from cm.errors import UserError, parsing, require
+from cm.networks.autocast import ManualAutocast
 from cm.networks.driver import Driver
-from cm.networks.meta_autocast import MetaAutocast
 from cm.networks.options import Runtime, check_size
 from cm.pipelines.base import TEXT_ENCODERS, Config, empty, libraries
 
@@ -225,7 +225,7 @@ def _recomputed(dtype: torch.dtype, block: nn.Module, x: Tensor, *rest: Any) -> 
     """The backward pass restores a device's autocast by itself, but not the forecast's."""
 
     def contexts() -> tuple[Any, Any]:
-        return nullcontext(), MetaAutocast(dtype)
+        return nullcontext(), ManualAutocast(dtype)
 
     forecast: dict[str, Any] = {"context_fn": contexts} if x.is_meta else {}
     return checkpoint(block, x, *rest, use_reentrant=False, **forecast)

@@ -184,6 +184,11 @@ def _usage(
             Loss, settings["loss_norm"], f"with --loss_norm {settings['loss_norm']}"
         )
     evaluation = ("eval_samples", "eval_reference", *flags_of(Features))
+    precision = runtime.wanted_precision(facts.on_gpu)
+    # auto is fp16 on some GPUs, so there a stated growth is kept.
+    may_be_fp16 = precision == "fp16" or (
+        precision == "auto" and facts.on_gpu and "fp16_scale_growth" in settings
+    )
     saves_nothing = "use_checkpoint" not in used and not facts.on_gpu
     used = (
         used.without(
@@ -201,11 +206,7 @@ def _usage(
         )
         .without(["shard_state"], "beside --shard_model True", when=settings["shard_model"])
         .without(["shard_state", "shard_model"], "on one rank", when=facts.ranks == 1)
-        .without(
-            ["fp16_scale_growth"],
-            "outside fp16",
-            when=runtime.wanted_precision(facts.on_gpu) != "fp16",
-        )
+        .without(["fp16_scale_growth"], "outside fp16", when=not may_be_fp16)
         .without(["lr_decay"], "on a run without an end", when=not settings["total_training_steps"])
         .without(["use_checkpoint"], "beside --low_memory True", when=settings["low_memory"])
         .without(["low_memory"], "on a CPU, with your own network", when=saves_nothing)

@@ -137,7 +137,9 @@ def _frugal(
 
 def _in_one_precision(plan: TrainPlan) -> TrainPlan:
     """Otherwise a sample's loss would depend on the rank that it falls to."""
-    if len(set(dist_util.all_gather(precision(plan.runtime, dist_util.dev())))) == 1:
+    chosen = set(dist_util.all_gather(precision(plan.runtime, dist_util.dev())))
+    if len(chosen) == 1:
         return plan
-    log.notice("only some of the ranks' devices have bf16, so all use fp32.")
-    return replace(plan, runtime=replace(plan.runtime, precision="fp32", use_fp16=None))
+    shared = "fp32" if "fp32" in chosen else "fp16"  # a GPU that has bf16 has fp16 too
+    log.notice(f"the ranks' devices differ in their fastest precision, so all use {shared}.")
+    return replace(plan, runtime=replace(plan.runtime, precision=shared, use_fp16=None))

@@ -243,3 +243,8 @@ def test_no_file_outside_the_tables_tests_a_methods_or_a_networks_name():
             if isinstance(node, ast.Constant) and node.value in names - elsewhere.get(file, set()):
                 found.add(f"{file}:{node.lineno} {node.value}")
     assert not found
+
+
+def test_the_loss_scales_growth_is_kept_where_auto_may_be_fp16():
+    assert plan(facts(on_gpu=True), fp16_scale_growth=0.01).config["fp16_scale_growth"] == 0.01
+    assert "fp16_scale_growth" not in plan(fp16_scale_growth=0.01).config

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+import cm
 from cm.data.dataset import shuffled
 from cm.training import phases
 from cm.training.updater import Updater
@@ -172,3 +173,16 @@ def test_lcm(tune, sd, last, case):
         aim = f(target, a_next * x0 + s_next * (x - a * x0) / s, lower)
     gap = f(student, x, t) - aim
     check(last, ((gap**2 + 1e-6).sqrt() - 1e-3).mean() if rank else (gap**2).mean(), parts)
+
+
+def test_a_derivative_beyond_fp16s_range_is_right_in_fp16(sd):
+    x, sigma = torch.randn(1, 4, pipelines.GRID, pipelines.GRID), torch.ones(1)
+
+    def derivative(precision):
+        model = cm.load(sd("1.x"), precision=precision)
+        text = torch.ones(1, model.spec.text_length, model.spec.text_size)
+        with model.plain_kernels():
+            return torch.func.jvp(lambda x: model.raw(x, sigma, text=text), (x,), (1e6 * x,))[1]
+
+    exact = derivative("fp32")
+    assert (derivative("fp16") - exact).norm() < 0.01 * exact.norm()

@@ -1,4 +1,4 @@
-"""For memory planning: makes tensors without data take the room that they would on a GPU."""
+"""Autocast where torch has none: on the meta device, and upwards to float32."""
 
 from typing import Any
 
@@ -12,8 +12,8 @@ _IN_HALF = (F.linear, F.conv2d, F.scaled_dot_product_attention)
 _IN_FULL = (F.group_norm, F.layer_norm)
 
 
-class MetaAutocast(TorchFunctionMode):
-    """The meta device has no autocast, and its attention would keep the whole matrix."""
+class ManualAutocast(TorchFunctionMode):
+    """Runs products in `dtype`. On the meta device, attention keeps no matrix, as on a GPU."""
 
     def __init__(self, dtype: torch.dtype) -> None:
         super().__init__()
@@ -25,5 +25,6 @@ class MetaAutocast(TorchFunctionMode):
             args, kwargs = tree_map_only(Tensor, lambda tensor: tensor.to(dtype), (args, kwargs))
         if func is F.scaled_dot_product_attention:
             qkv = args[:3] or [kwargs[name] for name in ("query", "key", "value")]
-            return torch.ops.aten._scaled_dot_product_flash_attention(*qkv)[0]
+            if qkv[0].is_meta:
+                return torch.ops.aten._scaled_dot_product_flash_attention(*qkv)[0]
         return func(*args, **kwargs or {})
