@@ -62,6 +62,16 @@ def hardware() -> str:
     return f"{name}, {torch.get_num_threads()} thread(s), torch {torch.__version__}"
 
 
+def is_simulated() -> bool:
+    return dist_util.dev().type == "cuda" and "simulated" in hardware()
+
+
+def print_notice(line: str) -> None:
+    """A notice may tell of a fallback, which would change what a figure means."""
+    if line.startswith("note: "):
+        print(line, file=sys.stderr, flush=True)
+
+
 def shipped(package: str, path: str) -> Path:
     """A data file of a package that need not be importable."""
     found = importlib.util.find_spec(package)
@@ -79,7 +89,7 @@ def live_trainer(
     stage: int = 0, **values: Any
 ) -> Iterator[tuple[Callable[[], object], Learner, Trainer]]:
     """The real trainer on noise images, with a function that makes one whole step."""
-    with TemporaryDirectory() as folder, log.copied_to(lambda _: None, stdout=False):
+    with TemporaryDirectory() as folder, log.copied_to(print_notice, stdout=False):
         fixed = {"training_mode": "edm", "total_training_steps": 10**6, "save_interval": -1}
         if "data_dir" not in values:
             fixed["data_dir"] = noise_images(Path(folder, "data.npy"), 64, values["image_size"])
@@ -106,12 +116,17 @@ def seconds(work: Callable[[], object], repeats: int = 1) -> float:
     return (time.perf_counter() - began) / repeats
 
 
+def repeats() -> int:
+    """How many steps to time at once: on a GPU a log interval, with its one sync."""
+    return 10 if dist_util.dev().type == "cuda" and not is_simulated() else 1
+
+
 def interleaved(works: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, float]:
     """Median seconds of each. They take turns, so that a noisy machine slows all alike."""
-    repeats = 10 if dist_util.dev().type == "cuda" else 1  # a log interval, with its one sync
+    count = repeats()
     for work in works.values():
-        seconds(work, 3 if repeats > 1 else 1)
-    times = [{name: seconds(work, repeats) for name, work in works.items()} for _ in range(rounds)]
+        seconds(work, 3 if count > 1 else 1)
+    times = [{name: seconds(work, count) for name, work in works.items()} for _ in range(rounds)]
     return {name: statistics.median(row[name] for row in times) for name in works}
 
 

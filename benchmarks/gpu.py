@@ -1,220 +1,216 @@
-"""All that is to be tested and measured on a GPU, in parts of under ten minutes each.
+"""All that is to be tested and measured on a GPU, in three calls of under ten minutes each.
 
-Each result is printed and added to --out as it comes. Without a GPU, this is a small rehearsal.
+Each part is a process with a time limit, and each result is printed and written as it comes.
+The exit status is 1 if a part failed or ran out of time. Without a GPU, rehearse it:
+
+    python -m tests.simulated_gpu h100 python benchmarks/gpu.py --stretch 5
 """
 
 import argparse
 import json
 import os
+import re
+import signal
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator
-from contextlib import nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import closing, suppress
+from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, NamedTuple
 
-import common
-import numpy as np
+HERE = Path(__file__).resolve().parent
+_FALLBACK = re.compile(r"note: (.*(without CUDA graphs|without its fused|falls back from).*)")
+_PROBE = """
 import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
-
-from cm.networks.adm import gpu_kernels
-from cm.networks.attention import Attention
-
-ON_GPU = torch.cuda.is_available()
-_SMALL = {"num_channels": 16, "channel_mult": "1,2", "global_batch_size": 4}
-SHRUNK: dict[str, Any] = {} if ON_GPU else _SMALL
-RELEASE = "5bfa9c5"
-Results = Iterator[dict[str, Any]]
+if torch.cuda.is_available():
+    count, name = torch.cuda.device_count(), torch.cuda.get_device_name()
+    print(f"{count} x {name}, torch {torch.__version__}")
+"""
 
 
-def lines_of(*arguments: object) -> Results:
-    """What another benchmark reports."""
-    line = [sys.executable, *map(str, arguments)]
-    with subprocess.Popen(line, cwd=common.ROOT, stdout=subprocess.PIPE, text=True) as process:
-        yield from (json.loads(text) for text in process.stdout or () if text.startswith("{"))
-    if process.returncode:
-        yield {"failed": " ".join(line)}
+class Part(NamedTuple):
+    """`arguments` are Python's. Each line of JSON that the process prints is a result."""
+
+    name: str
+    seconds: float
+    arguments: Sequence[object]
+    needs: Sequence[str] = ()
 
 
-def tested(*arguments: str) -> Results:
-    line = [sys.executable, "-m", "pytest", "-q", "-m", "gpu", "--tb=short", *arguments]
-    done = subprocess.run(line, cwd=common.ROOT, capture_output=True, text=True)
-    print(done.stdout[-8000:] if done.returncode else "", end="")
-    yield {"tests": " ".join(arguments), "result": done.stdout.splitlines()[-1]}
-
-
-def labelled_pictures(folder: Path) -> Path:
-    count, rng = 50_000 if ON_GPU else 100, np.random.default_rng(0)
-    np.savez(
-        folder / "data.npz",
-        rng.integers(0, 256, (count, 32, 32, 3), np.uint8),
-        np.arange(count) % 10,
-    )
-    return folder / "data.npz"
-
-
-def busy_share(step: Callable[[], object]) -> float | None:
-    """The kernels' time, as a share of the steps' time without the profiler."""
-    if not ON_GPU:
-        return None
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        common.seconds(step, 20)
-    kernels = sum(event.self_device_time_total for event in profile.key_averages()) / 1e6
-    return kernels / 20 / common.seconds(step, 20)
-
-
-def graph_tests(folder: Path) -> Results:
-    yield from tested("tests/test_gpu.py", "-k", "replayed")
-
-
-def other_tests(folder: Path) -> Results:
-    yield from tested("--deselect", "tests/test_nccl.py", "-k", "not replayed")
-
-
-def nccl_tests(folder: Path) -> Results:
-    yield from tested("tests/test_nccl.py")
-
-
-def steps(folder: Path) -> Results:
-    """Each stage of the default run, eager and replayed."""
-    flags = {"data_dir": labelled_pictures(folder), "training_mode": "dmd"} | SHRUNK
-    flags |= {"critic_warmup_steps": 0}
-    for stage in range(3):
-        for graphs in ("False", "True"):
-            with common.live_trainer(stage, graphs=graphs, **flags) as (step, learner, _):
-                seconds = common.interleaved({"step": step}, 5)["step"]
-                yield {
-                    "stage": learner.stage.name,
-                    "graphs": graphs,
-                    "ms": 1e3 * seconds,
-                    "busy": busy_share(step),
-                }
-
-
-def release(folder: Path) -> Results:
-    """The rate of an ect run in each stage, beside that of the first release."""
-    old = Path(os.environ.get("CM_RELEASE_CHECKOUT", folder / RELEASE))  # where git has no history
-    if not old.exists():
-        old.mkdir()
-        archive = subprocess.check_output(["git", "archive", RELEASE], cwd=common.ROOT)
-        subprocess.run(["tar", "-x", "-C", old], input=archive, check=True)
-    flags = {"data_dir": labelled_pictures(folder), "total_training_steps": 300 if ON_GPU else 50}
-    flags |= {"training_mode": "ect"}
-    flags |= {"save_interval": -1, "preview_interval": -1, "log_interval": 10} | SHRUNK
-    for name, root, more in (
-        ("release", old, {}),
-        ("now", common.ROOT, {}),
-        ("graphs", common.ROOT, {"graphs": True}),
-    ):
-        line = common.command("image_train", out_dir=folder / name, **flags | more)
-        line[1] = str(root / "scripts/image_train.py")
-        subprocess.run(line, check=True, stdout=subprocess.DEVNULL)
-        rows = np.genfromtxt(folder / name / "progress.csv", delimiter=",", names=True, dtype=None)
-        rates = {
-            stage: float(np.median(rows["images_per_s"][rows["stage"] == stage]))
-            for stage in ("pretrain", "ect")
-        }
-        yield {"code": name, "images_per_s": rates}
-
-
-def beside_diffusers(case: str, *more: object) -> Callable[[Path], Results]:
-    def part(folder: Path) -> Results:
-        real = ["--case", case, "--peers", "both", "--graphs", "True", *more]
-        yield from lines_of(
-            "benchmarks/speed.py", *(real if ON_GPU else ["--batch", 1, "--rounds", 1])
-        )
-
-    return part
-
-
-def compiled(folder: Path) -> Results:
-    """How long compiled blocks take to start, with a cold cache and a warm one, and their step."""
-    flags = {"data_dir": labelled_pictures(folder), "training_mode": "edm", "graphs": True}
-    flags |= {"total_training_steps": 100 if ON_GPU else 2, "preview_interval": -1} | SHRUNK
-    for cache in ("cold", "warm"):
-        line = common.command("image_train", compile=ON_GPU, out_dir=folder / cache, **flags)
-        _, seconds, _ = common.measured(["env", f"XDG_CACHE_HOME={folder}", *line])
-        rows = np.genfromtxt(folder / cache / "progress.csv", delimiter=",", names=True, dtype=None)
-        yield {
-            "cache": cache,
-            "seconds": seconds,
-            "images_per_s": float(np.ravel(rows["images_per_s"])[-1]),
-        }
-
-
-def kernels(folder: Path) -> Results:
-    """Other choices of kernel, each against the default's replayed step."""
-    fused = gpu_kernels.norm_for
-    for variant in ("default", "cudnn attention", "cudnn.benchmark", "portable norm"):
-        torch.backends.cudnn.benchmark = variant == "cudnn.benchmark"
-        gpu_kernels.norm_for = (lambda *_: None) if variant == "portable norm" else fused
-        by_cudnn = variant == "cudnn attention" and ON_GPU
-        flags = common.CASES["default32"] | SHRUNK
-        with common.live_trainer(graphs=True, **flags) as (step, learner, _):
-            for layer in learner.objective.modules() if by_cudnn else ():
-                if isinstance(layer, Attention):
-                    layer.kernel = "fused"
-            with sdpa_kernel(SDPBackend.CUDNN_ATTENTION) if by_cudnn else nullcontext():
-                yield {"variant": variant, "ms": 1e3 * common.interleaved({"": step}, 3)[""]}
-    gpu_kernels.norm_for = fused
-
-
-def sampling(folder: Path) -> Results:
-    """The whole command."""
-    flags = {"data_dir": labelled_pictures(folder), "total_training_steps": 4} | SHRUNK
-    common.run("image_train", out_dir=folder / "run", preview_interval=-1, **flags)
-    for count, graphs in (
-        (64, "auto"),
-        *((50_000 if ON_GPU else 100, on) for on in ("False", "True")),
-    ):
-        line = common.command(
-            "image_sample", model_path=folder / "run", num_samples=count, graphs=graphs
-        )
-        yield {"samples": count, "graphs": graphs, "seconds": common.measured(line)[1]}
-
-
-def memory(folder: Path) -> Results:
-    counted = [] if ON_GPU else ["--counted"]
-    yield from lines_of("benchmarks/memory.py", "imagenet64-low", "lsun256-low", *counted)
-
-
-def stable_diffusion(folder: Path) -> Results:
-    parts = ("memory", "speed") if ON_GPU else ("layouts",)
-    yield from lines_of("benchmarks/stable_diffusion.py", *parts, "--model", folder / "model")
-
-
-PARTS: dict[str, Callable[[Path], Results]] = {
-    **{part.__name__: part for part in (graph_tests, steps, release, nccl_tests)},
-    "default32": beside_diffusers("default32"),
-    "imagenet64": beside_diffusers("imagenet64", "--batch", 32),
-    **{part.__name__: part for part in (memory, compiled, kernels, sampling, other_tests)},
-    "stable_diffusion": stable_diffusion,
+_PARTS, _TESTS, _MEMORY = (HERE / f"{name}.py" for name in ("gpu_parts", "gpu_tests", "memory"))
+CALLS = {
+    "1": [
+        Part("readme", 100, [_PARTS, "readme"]),
+        Part("nccl_tests", 120, [_TESTS, "nccl"], ["pytest"]),
+        Part("graph_tests", 100, [_TESTS, "graphs"], ["pytest"]),
+        Part("memory_imagenet64", 70, [_MEMORY, "imagenet64-low"]),
+        Part("memory_lsun256", 80, [_MEMORY, "lsun256-low"]),
+    ],
+    "2": [
+        Part("steps_replayed", 140, [_PARTS, "steps", "--graphs"]),
+        Part("steps_eager", 180, [_PARTS, "steps"]),
+        Part("diffusers_128", 220, [_PARTS, "diffusers", "--batch", 128], ["diffusers"]),
+    ],
+    "3": [
+        Part("dit", 100, [_PARTS, "dit"]),
+        Part("diffusers_16", 190, [_PARTS, "diffusers", "--batch", 16], ["diffusers"]),
+        Part("other_tests", 200, [_TESTS, "others"], ["pytest"]),
+    ],
 }
 
 
+class Results:
+    """The files in `folder`. A simulated GPU's have names of their own."""
+
+    def __init__(self, folder: Path, hardware: str) -> None:
+        self._origin = {"hardware": hardware, "simulated": "simulated" in hardware}
+        stem = "simulated" if self._origin["simulated"] else "gpu"
+        folder.mkdir(parents=True, exist_ok=True)
+        self.path, self.log = folder / f"{stem}-results.jsonl", folder / f"{stem}-log.txt"
+
+    def add(self, part: Part, **result: Any) -> None:
+        text = json.dumps({"part": part.name, **result, **self._origin})
+        with self.path.open("a") as file:
+            file.write(text + "\n")
+        print(text, flush=True)
+
+
+def descendants(pid: int) -> list[int]:
+    children: dict[int, list[int]] = {}
+    for path in Path("/proc").glob("[0-9]*/stat"):
+        with suppress(OSError, IndexError):
+            parent = int(path.read_text().rpartition(")")[2].split()[1])
+            children.setdefault(parent, []).append(int(path.parent.name))
+    family = [pid]
+    for member in family:
+        family += children.get(member, [])
+    return family[1:]
+
+
+def kill(process: subprocess.Popen[bytes]) -> None:
+    """Kill its process group, and the ranks that it started in groups of their own."""
+    ranks = descendants(process.pid) if process.poll() is None else []
+    for target in (-process.pid, *ranks):
+        with suppress(ProcessLookupError):
+            os.kill(target, signal.SIGKILL)
+    process.wait()
+
+
+def follow(part: Part, log: Path, deadline: float) -> Iterator[str]:
+    """Run the part and yield its lines. They pass through a file, which no survivor can block."""
+    line = [sys.executable, *map(str, part.arguments)]
+    with TemporaryDirectory(ignore_cleanup_errors=True) as folder, log.open("a") as sink:
+        print(f"\n=== {part.name} ===", file=sink, flush=True)
+        env = os.environ | {"PYTHONUNBUFFERED": "1", "TMPDIR": folder}
+        with log.open(errors="replace") as source:
+            source.seek(0, os.SEEK_END)
+            process = subprocess.Popen(
+                line, cwd=folder, env=env, start_new_session=True,
+                stdin=subprocess.DEVNULL, stdout=sink, stderr=sink,
+            )  # fmt: skip
+            try:
+                unfinished, running = "", True
+                while running:
+                    time.sleep(0.1)
+                    running = process.poll() is None and time.monotonic() < deadline
+                    *lines, unfinished = (unfinished + source.read()).split("\n")
+                    yield from lines
+                yield unfinished
+                if process.returncode is None:
+                    raise TimeoutError
+                if process.returncode:
+                    raise subprocess.CalledProcessError(process.returncode, line)
+            finally:
+                kill(process)
+
+
+def run_part(part: Part, deadline: float, results: Results) -> bool:
+    """Whether nothing failed. The part's last result has its status."""
+    if missing := [name for name in part.needs if not find_spec(name)]:
+        results.add(part, status="skipped", cause=f"{missing[0]} is not installed")
+        return True
+    began, output, fallbacks, count = time.monotonic(), "", [], 0
+    try:
+        with closing(follow(part, results.log, deadline)) as lines:
+            for line in lines:
+                if (result := parse_result(line)) is not None:
+                    results.add(part, **result, **({"fallbacks": fallbacks} if fallbacks else {}))
+                    count += 1
+                    continue
+                output = f"{output}\n{line}"[-1500:]
+                if (notice := _FALLBACK.match(line)) and notice[1] not in fallbacks:
+                    fallbacks.append(notice[1])
+        end = {"status": "fell back" if fallbacks else "ok"}
+        if not count:
+            end = {"status": "failed", "cause": "it gave no result"}
+    except TimeoutError:
+        end = {"status": "timed out", "cause": "--stretch gives it longer"}
+    except subprocess.CalledProcessError as error:
+        end = {"status": "failed", "cause": f"exit status {error.returncode}"}
+    failed = "cause" in end
+    details = {"fallbacks": fallbacks, "output": output.strip() if failed else ""}
+    seconds = round(time.monotonic() - began)
+    results.add(part, **end, seconds=seconds, **{k: v for k, v in details.items() if v})
+    return not failed
+
+
+def parse_result(line: str) -> dict[str, Any] | None:
+    with suppress(ValueError):
+        return json.loads(line) if line.startswith("{") else None
+    return None
+
+
+def run_parts(parts: Sequence[Part], results: Results, stretch: float = 1) -> list[str]:
+    """The names of those that failed. Time that a part leaves over goes to the next."""
+    failed, deadline = [], time.monotonic()
+    for part in parts:
+        deadline += stretch * part.seconds
+        if not run_part(part, deadline, results):
+            failed.append(part.name)
+    return failed
+
+
+def probe_hardware(seconds: float) -> str:
+    """In a process of its own, so that this one holds none of the GPU's memory."""
+    try:
+        line = [sys.executable, "-c", _PROBE]
+        done = subprocess.run(line, capture_output=True, text=True, timeout=seconds)
+    except subprocess.TimeoutExpired:
+        sys.exit(f"error: torch did not reach the GPU in {seconds:.0f} s. Check nvidia-smi.")
+    if done.returncode or not done.stdout:
+        sys.exit(f"{done.stderr}error: torch finds no GPU. --help tells how to rehearse without.")
+    return done.stdout.splitlines()[-1]
+
+
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", help=f"default: all of {', '.join(PARTS)}")
-    parser.add_argument("--out", type=Path, default=Path("gpu-results.jsonl"))
+    choices = CALLS | {part.name: [part] for parts in CALLS.values() for part in parts}
+    listing = (f"call {n}: {' '.join(part.name for part in parts)}" for n, parts in CALLS.items())
+    parser = argparse.ArgumentParser(
+        description=__doc__,
+        epilog="\n".join(listing),
+        formatter_class=argparse.RawTextHelpFormatter,
+    )
+    parser.add_argument("names", nargs="*", help="calls or parts; default: all")
+    parser.add_argument(
+        "--out", type=Path, default=os.environ.get("OUT") or "results",
+        help="the folder for the results and the log; default: $OUT, or else results",
+    )  # fmt: skip
+    parser.add_argument("--stretch", type=float, default=1, help="multiplies the time limits")
     args = parser.parse_args()
-    if unknown := set(args.parts) - set(PARTS):
-        parser.error(f"there is no part {min(unknown)}")
-    for name in args.parts or PARTS:
-        began = time.monotonic()
-        with TemporaryDirectory() as folder:
-            for result in PARTS[name](Path(folder)):
-                seconds = round(time.monotonic() - began)
-                text = json.dumps(
-                    {"part": name, "after_s": seconds, "hardware": common.hardware(), **result}
-                )
-                print(text, flush=True)
-                with args.out.open("a") as file:
-                    file.write(text + "\n")
-        if ON_GPU:
-            torch.cuda.empty_cache()
+    if unknown := [name for name in args.names if name not in choices]:
+        parser.error(f"there is no call or part {unknown[0]}. Choose from {', '.join(choices)}.")
+    if not args.stretch > 0:
+        parser.error("--stretch takes a number above 0.")
+    for number in (signal.SIGTERM, signal.SIGHUP):  # unwinding kills the running part
+        signal.signal(number, lambda number, _: sys.exit(128 + number))
+    results = Results(args.out, probe_hardware(60 * max(1, args.stretch)))
+    parts = [part for name in args.names or CALLS for part in choices[name]]
+    failed = run_parts(parts, results, args.stretch)
+    print(f"The results are in {results.path}, and all output is in {results.log}.")
+    sys.exit(f"error: {', '.join(failed)} failed." if failed else 0)
 
 
 if __name__ == "__main__":

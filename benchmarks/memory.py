@@ -45,7 +45,8 @@ cm.train(global_batch_size=1, total_training_steps=9, out_dir=sys.argv[2] + "-wa
 before = resident("RssAnon") + resident("RssFile")
 cm.train(**json.loads(sys.argv[1]), out_dir=sys.argv[2])
 on_gpu = torch.cuda.is_available()
-print("peak", torch.cuda.max_memory_allocated() if on_gpu else resident("VmHWM") - before)
+peak = torch.cuda.max_memory_allocated() if on_gpu else resident("VmHWM") - before
+print("peak", peak, torch.cuda.max_memory_reserved() if on_gpu else 0)
 """
 
 
@@ -59,15 +60,21 @@ def measure(name: str, folder: Path, counted_only: bool) -> None:
         del flags["use_fp16"], flags["num_classes"]
     flags |= {"channels": 3, "preview_interval": -1, "save_interval": -1}
     flags |= {"num_classes": 1000} if flags.get("class_cond") else {}
+    if common.is_simulated():  # a rehearsal
+        flags |= {"image_size": 16, "num_channels": 64, "channel_mult": "1,2", "num_res_blocks": 1}
     plan = common.run("image_train", dry_run=True, **flags)
     parameters, forecast = (re.findall(f"{k}: (\\S+)", plan)[-1] for k in ("parameters", "memory"))
     figures: dict[str, Any] = {"case": name, "parameters": parameters}
     figures["forecast_gb"] = float(forecast)
     if not counted_only:
         line = [sys.executable, "-c", _STEPS, json.dumps(flags), str(folder / name)]
-        peak = int(common.measured(line)[0].split()[-1]) / 1e9
+        output = common.measured(line)[0]
+        for text in output.splitlines():
+            common.print_notice(text)
+        peak, reserved = (int(size) / 1e9 for size in output.split()[-2:])
         figures |= {"peak_gb": peak, "forecast_over_peak": figures["forecast_gb"] / peak}
-    common.report(**figures)
+        figures |= {"reserved_gb": reserved} if reserved else {}
+    common.report(**figures, hardware=common.hardware())
 
 
 def main() -> None:
@@ -77,7 +84,6 @@ def main() -> None:
     args = parser.parse_args()
     os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"
     os.environ["PYTHONPATH"] = os.pathsep.join([str(common.ROOT), os.environ.get("PYTHONPATH", "")])
-    common.report(hardware=common.hardware())
     with TemporaryDirectory() as folder:
         for name in args.cases or CASES:
             measure(name, Path(folder), args.counted)

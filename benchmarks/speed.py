@@ -77,7 +77,12 @@ def their_sampling(net: Any, x: torch.Tensor, dtype: torch.dtype) -> Work:
 
 
 def fastest(
-    build: Callable[..., Work], spec: Spec, x: torch.Tensor, dtype: torch.dtype, modes: list[str]
+    build: Callable[..., Work],
+    spec: Spec,
+    x: torch.Tensor,
+    dtype: torch.dtype,
+    modes: list[str],
+    rounds: int = 5,
 ) -> Iterator[tuple[str, Work]]:
     """Its best set-up, in each of these modes of torch.compile; an empty one is eager."""
 
@@ -93,7 +98,7 @@ def fastest(
 
     best, *others = itertools.product(("contiguous", "channels_last"), ("matmul", "sdpa"))
     for other in others:  # in turns, or drift would choose; two at a time, to spare memory
-        times = common.interleaved({"best": make(*best), "other": make(*other)}, 5)
+        times = common.interleaved({"best": make(*best), "other": make(*other)}, rounds)
         best = other if times["other"] < times["best"] else best
     for mode in modes:
         yield ", ".join([*best, mode or "eager"]), make(*best, mode)

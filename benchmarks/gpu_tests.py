@@ -1,0 +1,78 @@
+"""A group of the tests marked gpu, for gpu.py. Counts and failures are reported as they come."""
+
+import argparse
+import json
+import os
+import re
+import sys
+from collections import Counter
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parent.parent
+GROUPS = {
+    "nccl": "test_nccl.py",
+    "graphs": "not test_nccl.py and (test_graphs.py or replayed)",
+    "others": "not (test_nccl.py or test_graphs.py or replayed)",
+}
+# What a bare machine may lack.
+_ABSENT = re.compile(r"No module named '(?!cm\b|tests\b)\w+'|No such file or directory: 'mpiexec'")
+
+
+class Reporter:
+    """A pytest plug-in."""
+
+    def __init__(self) -> None:
+        self.counts: Counter[str] = Counter()
+        self._causes: set[str] = set()
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        if not report.passed:
+            self._count(report)
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if report.when == "call" or not report.passed:
+            self._count(report)
+
+    def _count(self, report: pytest.CollectReport | pytest.TestReport) -> None:
+        errors = "\n".join(re.findall(r"^E .*", report.longreprtext, re.MULTILINE))
+        absent = _ABSENT.search(errors)
+        outcome = "skipped" if absent else report.outcome
+        self.counts[outcome] += 1
+        if outcome == "failed":
+            self.say(failed=report.nodeid, error=(errors or report.longreprtext)[-400:])
+        elif outcome == "skipped":
+            cause = absent[0] if absent else str(report.longrepr[-1])
+            if cause not in self._causes:
+                self._causes.add(cause)
+                self.say(skipped=report.nodeid, cause=cause)
+        if self.counts.total() % 20 == 0:
+            self.say(tests_so_far=self.counts)
+
+    def say(self, **result: object) -> None:
+        print(f"\n{json.dumps(result)}", flush=True)  # after pytest's unfinished line
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("group", choices=GROUPS)
+    args, for_pytest = parser.parse_known_args()
+    os.chdir(ROOT)
+    files = [path for path in Path("tests").rglob("test_*.py") if "mark.gpu" in path.read_text()]
+    line = [*map(str, sorted(files)), "-m", "gpu", "-k", GROUPS[args.group], "-v", "--tb=short"]
+    line += ["--continue-on-collection-errors", "-p", "no:cacheprovider"]
+    # The tests wait for the host, not the GPU. Those of NCCL each start two more processes.
+    workers = min(len(os.sched_getaffinity(0)) // 2, 3 if args.group == "nccl" else 8)
+    if workers > 1 and find_spec("xdist"):
+        line += ["-n", str(workers)]
+    reporter = Reporter()
+    code = pytest.main([*line, *for_pytest], [reporter])
+    reporter.say(tests=reporter.counts)
+    ended = code in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED)
+    sys.exit(not ended or reporter.counts["failed"] > 0 or not reporter.counts["passed"])
+
+
+if __name__ == "__main__":
+    main()
