@@ -201,7 +201,7 @@ def diffusers(batch: int) -> None:
         model = eager.state.objective.model
         x = torch.randn(batch_of(batch), *model.spec.shape, device=model.device)
         modes = ["", "reduce-overhead"]
-        peers = speed.fastest(speed.their_training, model.spec, x, model.compute_type, modes, 1)
+        peers = speed.fastest(speed.their_training, model.spec, x, model.compute_type, modes, 2)
         for setup, theirs in peers:
             works = {"eager": eager.step, "graphed": graphed.step, "theirs": theirs}
             times = common.interleaved(works, 3)

@@ -51,19 +51,6 @@ def auto_is(monkeypatch):
     return choose
 
 
-def test_a_run_that_began_in_fp32_goes_on_in_fp16(auto_is):
-    flags = METHODS["dmd"] | {"precision": "auto", "save_interval": 4, "log_interval": 1}
-    auto_is("fp32")
-    assert "precision fp32" in train(out_dir="whole", **flags).out
-    auto_is("fp16")
-    out = train(out_dir=support.copy_step("whole", 4, "resumed"), **flags).out
-    assert "precision fp16" in out
-    assert "resuming from step 4" in out
-    assert "lg_loss_scale" in Path("resumed/progress.csv").read_text()
-    assert 0 < support.difference("whole/model000006.pt", "resumed/model000006.pt") < 0.02
-    assert cm.load("resumed").compute_type == torch.float16
-
-
 @pytest.mark.parametrize(
     "other, shared", [("bf16", "fp16"), ("fp32", "fp32")], ids=["T4 and A100", "T4 and P100"]
 )
@@ -95,3 +82,18 @@ def test_a_faint_gradient_of_a_classifier_still_guides(auto_is):
     auto_is("fp16")
     assert error(Runtime()) < 1e-3
     assert error(Runtime(precision="fp16")) > 0.1
+
+
+@pytest.mark.simulated("t4")
+def test_a_t4_resumes_an_fp32_run_and_samples_in_fp16(monkeypatch):
+    flags = METHODS["dmd"] | {"precision": "auto", "save_interval": 4}
+    with monkeypatch.context() as earlier_release:
+        earlier_release.setattr(runtime, "has_tensor_cores", lambda _: False)
+        assert "precision fp32" in train(out_dir="whole", **flags).out
+    out = train(out_dir=support.copy_step("whole", 4, "resumed"), **flags).out
+    assert "precision fp16" in out
+    assert "resuming from step 4" in out
+    assert "lg_loss_scale" in Path("resumed/progress.csv").read_text()
+    assert 0 < support.difference("whole/model000006.pt", "resumed/model000006.pt") < 0.02
+    half, full = (cm.sample(cm.load("resumed", precision=name), 2) for name in ("auto", "fp32"))
+    assert 0 < (half - full).abs().max() < 0.02

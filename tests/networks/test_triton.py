@@ -125,3 +125,26 @@ def compare_with_the_definition():
 def test_both_kernels_compute_the_definition_in_the_interpreter():
     code = "from tests.networks import test_triton; test_triton.compare_with_the_definition()"
     support.launch([sys.executable, "-c", code], env={"TRITON_INTERPRET": "1"}).ok()
+
+
+@pytest.mark.gpu
+def test_only_training_launches_the_backward_kernel(trained, monkeypatch):
+    from cm.networks.adm import triton_norm
+
+    run, launched = trained(), set()
+
+    class Watched:
+        def __init__(self, name):
+            self.name, self.kernel = name, getattr(triton_norm, name)
+
+        def __getitem__(self, grid):
+            launched.add(self.name)
+            return self.kernel[grid]
+
+    for name in ("_forward", "_backward"):
+        monkeypatch.setattr(triton_norm, name, Watched(name))
+    gpu_kernels._working_norm.cache_clear()
+    support.cli("image_sample", model_path=run, num_samples=2, out_dir="out").ok()
+    assert launched == {"_forward"}
+    support.train(training_mode="edm", total_training_steps=1)
+    assert launched == {"_forward", "_backward"}
