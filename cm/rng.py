@@ -27,7 +27,11 @@ def derive(seed: int, purpose: str) -> int:
 
 def keys(seed: int, purpose: str, ids: ArrayLike) -> NDArray[np.uint64]:
     """64 random bits for each id."""
-    bits = np.array(ids, np.uint64, ndmin=1) * np.uint64(_GOLDEN) + np.uint64(derive(seed, purpose))
+    start = np.uint64(derive(seed, purpose))
+    return _hashed(np.array(ids, np.uint64, ndmin=1) * np.uint64(_GOLDEN) + start)
+
+
+def _hashed(bits: NDArray[np.uint64]) -> NDArray[np.uint64]:
     for shift, factor in _ROUNDS:
         bits = (bits ^ (bits >> np.uint64(shift))) * np.uint64(factor)
     return bits ^ (bits >> np.uint64(31))
@@ -36,6 +40,27 @@ def keys(seed: int, purpose: str, ids: ArrayLike) -> NDArray[np.uint64]:
 def host_uniform(seed: int, purpose: str, ids: ArrayLike) -> NDArray[np.float64]:
     """A number in (0, 1) for each id."""
     return ((keys(seed, purpose, ids) >> np.uint64(12)) + 0.5) / 2.0**52
+
+
+def host_normal(seeds: Sequence[int], purpose: str, shape: Sequence[int]) -> NDArray[np.float32]:
+    """[B, *shape]: `Rng(seed, [0]).normal(purpose, shape)` for each seed, bit for bit."""
+    starts = _hashed(np.array([derive(seed, purpose) for seed in seeds], np.uint64))
+    steps = np.arange(1, math.prod(shape) + 1, dtype=np.uint64) * np.uint64(_GOLDEN)
+    spread = np.empty((len(seeds), len(steps)), np.float32)
+    # A few rows at a time, in buffers that stay in the core's cache, take half the time.
+    rows = 2**14 // len(steps) + 1
+    buffers = np.empty((2, rows, len(steps)), np.uint64)
+    for at in range(0, len(seeds), rows):
+        bits, spare = buffers[:, : len(seeds) - at]
+        np.add(starts[at : at + rows, None], steps, out=bits)
+        for shift, factor in _ROUNDS:
+            bits ^= np.right_shift(bits, np.uint64(shift), out=spare)
+            bits *= np.uint64(factor)
+        part = spread[at : at + rows]
+        part[:] = np.right_shift(bits.view(np.int64), 40, out=spare.view(np.int64))
+        part += 0.5
+        part *= 2.0**-23
+    return torch.from_numpy(spread).erfinv_().mul_(math.sqrt(2)).view(-1, *shape).numpy()
 
 
 def upload(array: NDArray[np.generic] | Tensor, device: torch.device) -> Tensor:

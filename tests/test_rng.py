@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import stats
 
-from cm.rng import Rng, keys
+from cm.rng import Rng, host_normal, keys
 
 
 @settings(derandomize=True, max_examples=30, deadline=None, database=None)
@@ -12,6 +12,13 @@ from cm.rng import Rng, keys
 def test_a_draw_depends_on_its_own_id_only(seed, ids):
     alone = torch.cat([Rng(seed, [i]).normal("x", (64,)) for i in ids])
     assert torch.equal(Rng(seed, ids).normal("x", (64,)), alone)
+
+
+@pytest.mark.parametrize("shape", [(3,), (4, 32, 32), (4, 101, 101)])
+def test_the_hosts_noise_for_many_seeds_is_that_of_each_alone(shape):
+    seeds = [number**9 for number in range(20)]
+    alone = torch.cat([Rng(seed, [0]).normal("x", shape) for seed in seeds])
+    assert torch.equal(torch.from_numpy(host_normal(seeds, "x", shape)), alone)
 
 
 def test_noise_is_normal_and_streams_are_unrelated():
