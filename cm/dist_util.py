@@ -23,7 +23,7 @@ from cm.ranks.pulse import long_work
 __all__ = ["dev", "load_state_dict", "rank", "setup_dist", "sync_params", "world_size"]
 
 T = TypeVar("T")
-_MOST_READERS = 8
+_MOST_READERS = 32  # a thread decodes 20 large photographs a second, and an H100 takes 2,200
 
 job = joining.Job()
 
@@ -132,6 +132,15 @@ def gather(value: T) -> list[T]:
     values: list[Any] = [None] * world_size() if rank() == 0 else []
     dist.gather_object(value, values or None, dst=0, group=job.host_group)
     return values
+
+
+def gather_tensors(tensor: Tensor, to: int) -> list[Tensor]:
+    """Every rank's CPU tensor, all of one shape, on rank `to`; an empty list on the others."""
+    if world_size() == 1:
+        return [tensor]
+    tensors = [torch.empty_like(tensor) for _ in range(world_size() if rank() == to else 0)]
+    dist.gather(tensor, tensors or None, dst=to, group=job.host_group)
+    return tensors
 
 
 def all_gather(value: T) -> list[T]:

@@ -167,9 +167,9 @@ def test_torch_still_takes_the_tf32_switches(precision, allowed):
         matmul.allow_tf32, cudnn.allow_tf32 = before
 
 
-@pytest.mark.parametrize("sharers, readers", [(1, 8), (4, 6), (48, 1)])
+@pytest.mark.parametrize("sharers, readers", [(1, 32), (8, 6), (96, 1)])
 def test_readers_follow_the_share_of_cores_and_not_torchs_threads(monkeypatch, sharers, readers):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
-    monkeypatch.setattr(devices, "cores", lambda: set(range(24)))
+    monkeypatch.setattr(devices, "cores", lambda: set(range(48)))
     monkeypatch.setattr(dist_util.job, "core_sharers", sharers)
     assert dist_util.reader_threads() == readers
