@@ -25,6 +25,7 @@ CONFIG_DEPTH = 100
 FOLDER_DEPTH = 100
 ROUTES = 1000
 SKIPPED_IN_A_ROW = 100
+CACHED_PICTURE_BYTES = 50 * GB
 
 # Sizes, from flags or from a model's file
 IMAGE_SIDE = 2**16

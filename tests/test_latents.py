@@ -104,11 +104,11 @@ def test_the_cache_is_shared_by_any_number_of_ranks_and_follows_the_pictures():
     support.launch(support.script("image_train", out_dir="two", **TINY | flags), 2).ok()
     assert "using those cached" in train(out_dir="one", **flags).out
     assert difference("one/model000006.pt", "two/model000006.pt") < 1e-5
-    (part,) = Path(".cache/cm/latents").glob("*/000001.npy")
-    encoded_by_rank_1 = part.read_bytes()
-    part.write_bytes(encoded_by_rank_1[:200])
-    assert "encoding 2 pictures" in train(**flags).out
-    assert part.read_bytes() == encoded_by_rank_1
+    (cache,) = Path(".cache/cm/latents").iterdir()
+    encoded_by_two = cache.read_bytes()
+    cache.write_bytes(encoded_by_two[:200])
+    assert "encoding 6 pictures" in train(**flags).out
+    assert cache.read_bytes() == encoded_by_two
     picture(99, (16, 16)).save("pets/cat/1.png")
     assert "encoding 6 pictures" in train(**flags).out
     Path("pets/cat/1.png").write_bytes(b"broken")

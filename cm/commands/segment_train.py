@@ -72,7 +72,7 @@ def _masks(request: DataRequest) -> TrainingData:
         defaults["eval_interval"] = math.ceil(steps / _VALIDATIONS) or settings["save_interval"]
     usage = (
         Usage((Data, Scans, MaskTraining))
-        .without(["labels", "num_classes", "split"], "on segmentation")
+        .without(["labels", "num_classes", "split", "cache_encodings"], "on segmentation")
         .without(["eval_samples", "eval_reference", *flags_of(Features)], "on segmentation")
         .without(["dpm_solver"], "in training")
         .without(["val_data_dir"], "with --eval_interval -1", when=_never_validates(settings))

@@ -94,7 +94,7 @@ def own_items(items: Any, has_own_code: bool, request: DataRequest) -> TrainingD
     usage = Usage((Data,))
     usage = usage.without(
         ["labels", "channels", "random_crop", "skip_unreadable", "split"], "on your own data set"
-    )
+    ).without(["cache_encodings"], "on your own pixels", when=not settings["vae"])
     usage = usage.without(
         ["num_classes"],
         "on this data set",

@@ -11,7 +11,7 @@ from PIL import Image
 
 from cm import dist_util
 from cm.data import items as reading
-from cm.data.dataset import DRAWS, Dataset, Draws, Example, mirrored, stacked
+from cm.data.dataset import DRAWS, Dataset, Draws, Examples, Indices, concatenate, mirrored
 from cm.data.options import Data
 from cm.diffusion.condition import Condition
 from cm.errors import UserError
@@ -40,24 +40,25 @@ class Adapter(Dataset):
         self._names = dist_util.from_rank0(lambda: self._class_names(data))
         self._size, self._channels = dist_util.from_rank0(lambda: self._fit(spread, choose_size))
         self._shapes: dict[str, tuple[int, ...]] = {}
-        sample = dist_util.from_rank0(lambda: [self.example(i, np.ones(DRAWS)) for i in spread])
-        first, batch = sample[0], stacked(sample, labelled=False)
-        self._check_shapes(first, 0)
+        upright = np.ones((len(spread), DRAWS))
+        sample = dist_util.from_rank0(lambda: self.examples(np.array(spread), upright))
+        batch = sample.as_batch()
+        self._check_shapes(sample, 0)
         self.probe = Condition(vector=batch.vector, extra=batch.extra)
         self.far_outside = reading.is_far_outside(batch.x.numpy())
         self.traits = {
-            "image_size": Size(*first.x.shape[1:]),
-            "channels": len(first.x),
+            "image_size": Size(*sample.x.shape[2:]),
+            "channels": sample.x.shape[1],
             "class_names": self._names,
             "num_classes": len(self._names),
         }
         # The pictures themselves may be augmented at random, so they stay out of it.
         self.fingerprint = f"{zlib.crc32(repr((len(items), self.traits)).encode()):08x}"
-        self.traits["cond_channels"] = 0 if first.image is None else len(first.image)
-        self.traits["vector_size"] = 0 if first.vector is None else len(first.vector)
+        self.traits["cond_channels"] = 0 if sample.image is None else sample.image.shape[1]
+        self.traits["vector_size"] = 0 if sample.vector is None else sample.vector.shape[1]
         others = "".join(f"; {n} {list(s)}" for n, s in self._shapes.items() if n != "image")
         self.summary = (
-            f"{len(items)} images of shape {first.x.shape}; {len(self._names)} classes{others}"
+            f"{len(items)} images of shape {sample.x.shape[1:]}; {len(self._names)} classes{others}"
         )
 
     def __len__(self) -> int:
@@ -113,37 +114,44 @@ class Adapter(Dataset):
         reading.check_scaled(x, where)
         return x
 
-    def example(self, index: int, draws: Draws) -> Example:
+    def examples(self, indices: Indices, draws: Draws, with_x: bool = True) -> Examples:
+        return concatenate(list(map(self._example, indices.tolist(), draws)))
+
+    def _example(self, index: int, draws: Draws) -> Examples:
         parts, item = self._parts(index), f"item {index}"
         x = self._picture(parts, "image", index)
         y = self._label(parts, index) if self._names else -1
         if self._names and not 0 <= y < len(self._names):
             raise UserError(f"Item {index} has label {y}, outside its {len(self._names)} classes.")
 
-        def flipped(values: NDArray[Any]) -> NDArray[Any]:
-            return mirrored(values, draws) if self._flip else values
+        def row(values: NDArray[Any], is_picture: bool = True) -> NDArray[Any]:
+            return (mirrored(values, draws) if self._flip and is_picture else values)[None]
 
         image = vector = None
         if "condition" in parts:
-            image = flipped(self._picture(parts, "condition", index))
+            image = row(self._picture(parts, "condition", index))
         if "vector" in parts:
             vector = reading.array(parts["vector"], f"The vector of {item}")
-            vector = vector.astype(np.float32).reshape(-1)
+            vector = vector.astype(np.float32).reshape(1, -1)
         extra = {}
         for key in (key for key in parts if key not in reading.KEYS):
             values = reading.array(parts[key], f"{key!r} of {item}")
-            extra[key] = flipped(values) if values.shape[-2:] == x.shape[1:] else values
-        example = Example(flipped(x), y, image, vector=vector, extra=extra)
+            extra[key] = row(values, values.shape[-2:] == x.shape[1:])
+        example = Examples(
+            row(x), np.array([y]) if self._names else None, image, None, vector, extra
+        )
         self._check_shapes(example, index)
         return example
 
-    def _check_shapes(self, example: Example, index: int) -> None:
+    def _check_shapes(self, example: Examples, index: int) -> None:
         """The first example sets them."""
         named = {"image": example.x, "condition": example.image, "vector": example.vector}
         for name, values in (named | dict(example.extra)).items():
-            if values is not None and self._shapes.setdefault(name, values.shape) != values.shape:
+            if values is None:
+                continue
+            if self._shapes.setdefault(name, values.shape[1:]) != values.shape[1:]:
                 raise UserError(
-                    f"The {name} of item {index} has shape {list(values.shape)}, and that of "
+                    f"The {name} of item {index} has shape {list(values.shape[1:])}, and that of "
                     f"item 0 {list(self._shapes[name])}. Give all one shape."
                 )
 

@@ -3,6 +3,7 @@
 import hashlib
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 
 from cm import storage
 from cm.data.containers.base import Source
@@ -14,7 +15,7 @@ def folder(kind: str) -> str:
 
 
 def key(source: Source, purpose: tuple[object, ...]) -> str:
-    """From every file's size and time, so that an edited set is never served stale.
+    """From every file's size, times and inode, so that an edited set is never served stale.
 
     It is empty for a remote set.
     """
@@ -26,6 +27,9 @@ def key(source: Source, purpose: tuple[object, ...]) -> str:
 def key_of_files(paths: Sequence[str], purpose: tuple[object, ...]) -> str:
     digest = hashlib.sha256(repr(purpose).encode())
     for path in paths:
-        stat = os.stat(path)
-        digest.update(repr((path, stat.st_size, stat.st_mtime_ns)).encode())
+        marks: tuple[int, ...] = ()
+        with suppress(OSError):  # whoever reads a missing file names it
+            stat = os.stat(path)
+            marks = stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino
+        digest.update(repr((path, marks)).encode())
     return digest.hexdigest()[:32]

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -14,8 +14,9 @@ from torch import Tensor
 from cm import rng
 from cm.diffusion.condition import Condition
 
-T = TypeVar("T")
+Indices = NDArray[np.int64]
 Draws = NDArray[np.float64]
+"""DRAWS numbers in (0, 1) for each example, for its augmentation."""
 DRAWS = 4
 _CACHE_BYTES = 2**30
 
@@ -70,33 +71,37 @@ class Batch(_Fields):
         return batch
 
 
-class Example(NamedTuple):
-    """One row of a batch, on the host. `Texts` turns its `caption` into `text` and `blank`."""
+class Examples(NamedTuple):
+    """A batch on the host, with a row in each field. `Texts` makes `text` of the `captions`."""
 
     x: NDArray[np.float32]
-    y: int = -1
+    y: NDArray[np.int64] | None = None
     image: NDArray[np.float32] | None = None
-    weight: float = 1.0
+    weight: NDArray[np.float32] | None = None
     vector: NDArray[np.float32] | None = None
     extra: Mapping[str, NDArray[Any]] = {}
-    caption: str = ""
+    captions: NDArray[np.object_] | None = None
     text: Mapping[str, NDArray[Any]] = {}
     blank: Mapping[str, NDArray[Any]] = {}
 
+    def as_batch(self) -> Batch:
+        def tensors(field: Any) -> Any:
+            if isinstance(field, Mapping):
+                return {name: tensors(array) for name, array in field.items()}
+            return None if field is None else torch.from_numpy(np.require(field, None, ["C", "W"]))
 
-def stacked(examples: Sequence[Example], labelled: bool) -> Batch:
-    def column(name: str, dtype: type) -> Any:
-        rows = [getattr(example, name) for example in examples]
-        return None if rows[0] is None else torch.from_numpy(np.array(rows, dtype))
+        weight = np.ones(len(self.x), np.float32) if self.weight is None else self.weight
+        parts = self.y, self.image, self.vector, None, self.extra, self.text, self.blank
+        return Batch.of(tensors(self.x), Condition(*map(tensors, parts)), tensors(weight))
 
-    def named(field: str) -> dict[str, Tensor]:
-        rows = [getattr(example, field) for example in examples]
-        return {name: torch.from_numpy(np.stack([row[name] for row in rows])) for name in rows[0]}
 
-    y = column("y", np.int64) if labelled else None
-    image, vector = column("image", np.float32), column("vector", np.float32)
-    cond = Condition(y, image, vector, None, named("extra"), named("text"), named("blank"))
-    return Batch.of(column("x", np.float32), cond, column("weight", np.float32))
+def concatenate(parts: Sequence[Examples]) -> Examples:
+    def join(fields: Sequence[Any]) -> Any:
+        if isinstance(fields[0], Mapping):
+            return {name: join([field[name] for field in fields]) for name in fields[0]}
+        return None if fields[0] is None else np.concatenate(fields)
+
+    return Examples(*map(join, zip(*parts, strict=True)))
 
 
 class Dataset(ABC):
@@ -113,17 +118,25 @@ class Dataset(ABC):
     captions: Sequence[str] = ()  # each once
     flip_share = 0.5  # of the pictures that --random_flip mirrors
     is_cropped_anew = False  # whether a picture differs from use to use by more than its side
+    device_bytes = 0  # of the activations of the encoders that it runs on the device for a batch
 
     @abstractmethod
     def __len__(self) -> int: ...
 
     @abstractmethod
-    def example(self, index: int, draws: Draws) -> Example:
-        """`draws` are DRAWS numbers in (0, 1), for augmentation. Threads call this at once."""
+    def examples(self, indices: Indices, draws: Draws, with_x: bool = True) -> Examples:
+        """Threads call this at once. Unless `with_x`, the caller does not look at `x`."""
 
-    def conditions(self, index: int, draws: Draws) -> Example:
-        """The same, for a caller that does not look at `x`."""
-        return self.example(index, draws)
+    def picture(self, index: int) -> NDArray[np.float32]:
+        """One `x`, never mirrored. A random crop is near the centre."""
+        return self.examples(np.array([index]), np.array([[0.5, 0.5, 0.5, 1.0]])).x[0]
+
+    def is_mapped(self, with_x: bool = True) -> bool:
+        """Whether `examples` only gathers from arrays, so that threads would gain nothing."""
+        return False
+
+    def cache_pictures(self, reads: int) -> None:  # noqa: B027
+        """Decode each once, if that pays for so many `reads`. All ranks must call."""
 
     def cache_key(self) -> str:
         """One that changes whenever the pictures do; empty if only reading them can tell."""
@@ -147,6 +160,7 @@ class Wrapped(Dataset):
         self.fingerprint, self.summary = inner.fingerprint, inner.summary
         self.is_latent, self.captions = inner.is_latent, inner.captions
         self.flip_share, self.is_cropped_anew = inner.flip_share, inner.is_cropped_anew
+        self.device_bytes = inner.device_bytes
 
     def __len__(self) -> int:
         return len(self.inner)
@@ -174,27 +188,32 @@ def _order(seed: int, count: int, epoch: int) -> NDArray[np.int64]:
     return np.argsort(rng.keys(seed, f"epoch {epoch}", np.arange(count)))
 
 
-def is_mirrored(draws: Draws, share: float = 0.5) -> bool:
-    return bool(draws[3] < share)
+def is_mirrored(draws: Draws, share: float = 0.5) -> NDArray[np.bool_]:
+    return draws[..., 3] < share
 
 
 def mirrored(array: NDArray[np.float32], draws: Draws) -> NDArray[np.float32]:
+    """Of one example."""
     return array[..., ::-1] if is_mirrored(draws) else array
 
 
+def seeds_of(draws: Draws) -> list[int]:
+    """For whatever else is random in each example."""
+    return (draws[:, 0] * 2**52).astype(np.int64).tolist()
+
+
 class Cache:
-    """The first gigabyte of decoded pictures. With shuffled epochs, evicting gains nothing."""
+    """The first gigabyte of arrays of any size. With shuffled epochs, evicting gains nothing."""
 
     def __init__(self) -> None:
-        self._items: dict[Hashable, Any] = {}
+        self._items: dict[Hashable, NDArray[Any]] = {}
         self._room = _CACHE_BYTES
 
-    def get(self, key: Hashable, make: Callable[[], T]) -> T:
+    def get(self, key: Hashable, make: Callable[[], NDArray[Any]]) -> NDArray[Any]:
         if key in self._items:
             return self._items[key]
         item = make()
         if self._room > 0:
-            parts: Any = item if isinstance(item, tuple) else (item,)
-            self._room -= sum(part.nbytes + 200 for part in parts)
+            self._room -= item.nbytes + 200
             self._items[key] = item
         return item

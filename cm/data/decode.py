@@ -206,4 +206,6 @@ def fit(pixels: Pixels, size: Size, draws: NDArray[np.float64] | None = None) ->
 
 def signed(pixels: Pixels) -> NDArray[np.float32]:
     """[..., H, W, C] pixels as [..., C, H, W] in [-1, 1]."""
-    return np.moveaxis(pixels.astype(np.float32) / np.float32(127.5) - 1, -1, -3)
+    x = np.divide(pixels, np.float32(127.5), dtype=np.float32)
+    x -= 1
+    return np.moveaxis(x, -1, -3)

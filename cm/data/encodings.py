@@ -1,90 +1,223 @@
-"""What a frozen encoder makes of a data set. The ranks compute it once, and it stays on disk."""
+"""What is slow to make of a data set: the ranks compute it once, and it stays on disk.
 
+A cache is one file: the number of items that are done, and then a record for each item. Whole
+records are written before that number is raised, so a job that is killed loses only its last turn.
+Two jobs may fill one file at once, because they write the same values to the same places.
+"""
+
+import fcntl
 import hashlib
 import os
-import socket
-from collections.abc import Callable
-from contextlib import suppress
+import shutil
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from pathlib import Path
+from typing import IO, Any, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
+import torch
+from numpy.typing import DTypeLike, NDArray
 
-from cm import dist_util, log, storage
+from cm import dist_util, limits, log, scratch
 from cm.bars import Bar
-from cm.data import caches, npy
+from cm.data import caches
 from cm.errors import UserError
 
-FORMAT_VERSION = 1
-Encode = Callable[[range], NDArray[np.float32]]
-"""From some items' numbers to a row for each."""
+FORMAT_VERSION = 2
+T = TypeVar("T")
+Encode = Callable[[range], Sequence[NDArray[Any] | None]]
+"""From some items' numbers to an array for each, or None for one that is left out."""
+_HEADER = 64
+_SENT_AT_ONCE = 2**22  # bytes from each rank; a writer holds those of all
+
+
+class NoRoom(UserError):
+    """A cache cannot be written."""
 
 
 class Encodings:
-    """`count` arrays of one shape. They lie in parts, whose bounds don't depend on the ranks.
+    """`count` arrays of one shape. All ranks must construct it.
 
-    `kind` names them in messages and in the cache. `key` is all else that they depend on.
+    `kind` names them in messages and in the cache. `key` is all else that they depend on; without
+    one, they last only as long as the job. With `most_bytes`, the caches of this kind stay within
+    that together.
     """
 
     def __init__(
-        self, kind: str, key: tuple[object, ...], count: int, shape: tuple[int, ...]
+        self,
+        kind: str,
+        key: tuple[object, ...] | None,
+        count: int,
+        shape: tuple[int, ...],
+        dtype: DTypeLike = np.float32,
+        most_bytes: int | None = None,
     ) -> None:
-        self._kind, self._shape = kind, shape
-        size = min(128, max(2, count // 64))
-        self._parts = [range(count)[at : at + size] for at in range(0, count, size)]
-        name = hashlib.sha256(repr((*key, size)).encode()).hexdigest()[:32]
-        self.folder = os.path.join(caches.folder(kind), f"v{FORMAT_VERSION}-{name}")
+        self._kind, self._count, self._most_bytes = kind, count, most_bytes
+        self._record = np.dtype([("array", dtype, shape), ("is_there", bool)], align=True)
+        self._bytes = _HEADER + count * self._record.itemsize
+        # An encoder's rounding may depend on its batch, so the parts don't depend on the ranks.
+        self._part = min(128, max(2, count // 64))
+        self._job = dist_util.from_rank0(lambda: uuid.uuid4().hex)
+        name = hashlib.sha256(repr((key, count, self._record)).encode()).hexdigest()[:32]
+        self._folder = caches.folder(kind)
+        if key is None:
+            self._folder = self._together(partial(scratch.hold, self._job))
+        self.path = os.path.join(self._folder, f"v{FORMAT_VERSION}-{name}")
 
-    def __getitem__(self, index: int) -> NDArray[np.float32]:
-        part, row = divmod(index, len(self._parts[0]))
-        return npy.mapped(self._path(part))[row]
+    def has(self, indices: Any) -> NDArray[np.bool_]:
+        return self._records["is_there"][indices]
 
-    def fill(self, encode: Encode, unit: str, encoder: str) -> None:
-        """Hosts need not share a disk: the first rank on each writes all that its host lacks."""
-        place = (socket.gethostname(), self.folder)
-        writes = dist_util.all_gather(place).index(place) == dist_util.rank()
-        lacking = {p for p in range(len(self._parts)) if writes and not self._is_whole(p)}
-        missing = sorted(set().union(*dist_util.all_gather(lacking)))
-        if not missing:
-            log.say(f"{self._kind}: using those cached in {self.folder}")
-            return
-        count = sum(len(self._parts[part]) for part in missing)
-        log.say(f"{self._kind}: encoding {count} {unit} with {encoder}, into {self.folder}")
-        ranks, rank = dist_util.world_size(), dist_util.rank()
-        with Bar(self._kind, count, unit) as bar:
-            for turn in (missing[at : at + ranks] for at in range(0, len(missing), ranks)):
-                mine = _attempt(encode, self._parts[turn[rank]]) if rank < len(turn) else None
-                for part, result in zip(turn, dist_util.all_gather(mine), strict=False):
-                    if isinstance(result, UserError):
-                        raise result
-                    if part in lacking and result is not None:
-                        self._write(part, result)
-                    bar.advance(len(self._parts[part]))
-        dist_util.all_gather(None)  # nobody reads before all is written
+    def __getitem__(self, indices: Any) -> NDArray[Any]:
+        """Indexed as one array would be. An item that was left out is zeros."""
+        return self._records["array"][indices]
 
-    def _path(self, part: int) -> str:
-        return os.path.join(self.folder, f"{part:06d}.npy")
+    def fill(self, encode: Encode, verb: str, unit: str) -> None:
+        """Compute what any host lacks, and map the file. All ranks call, and raise, together."""
+        with ExitStack() as stack:
+            file = self._together(lambda: stack.enter_context(self._opened()))
+            done = self._together(lambda: self._count_done(file))
+            if (start := min(dist_util.all_gather(done))) == self._count:
+                log.say(f"{self._kind}: using those cached in {self.path}")
+            else:
+                writes = self._claim(done < self._count)
+                try:
+                    self._together(lambda: self._make_room(file) if writes else None)
+                    log.say(f"{self._kind}: {verb} {self._count - start} {unit}, into {self.path}")
+                    with Bar(self._kind, self._count, unit.split()[0], start) as bar:
+                        self._share_out(encode, start, file if writes else None, bar)
+                except NoRoom:
+                    if writes and self._most_bytes:  # checkpoints need the room more
+                        with suppress(OSError):
+                            os.remove(self.path)
+                    raise
+            # It is opened anew, because NFS shows another host's writes only then.
+            self._records = self._together(self._map)
 
-    def _is_whole(self, part: int) -> bool:
-        with suppress(OSError, ValueError, EOFError):
-            shape = npy.mapped(self._path(part)).shape
-            return bool(shape == (len(self._parts[part]), *self._shape))
-        return False
+    def _share_out(self, encode: Encode, start: int, file: IO[bytes] | None, bar: Bar) -> None:
+        """In each turn, every rank computes one part and sends it to the ranks that write."""
+        writers = np.flatnonzero(dist_util.all_gather(file is not None)).tolist()
+        turn, step = self._part * dist_util.world_size(), _SENT_AT_ONCE // self._record.itemsize + 1
+        for first in range(start, self._count, turn):
+            items = range(first, min(first + turn, self._count))
+            mine = items[dist_util.rank() * self._part :][: self._part]
+            records = self._together(partial(self._compute, encode, mine), on_disk=False)
+            for at in range(0, self._part, step):
+                piece = torch.from_numpy(records[at : at + step].view(np.uint8))
+                pieces = [p for writer in writers for p in dist_util.gather_tensors(piece, writer)]
+                self._together(partial(self._write, file, items[at :: self._part], pieces))
+            self._together(partial(self._commit, file, items.stop))
+            bar.advance(len(items))
 
-    def _write(self, part: int, rows: NDArray[np.float32]) -> None:
+    def _compute(self, encode: Encode, items: range) -> NDArray[Any]:
+        records = np.zeros(self._part, self._record)
+        for row, array in enumerate(encode(items) if items else ()):
+            if array is not None:
+                records[row] = array, True
+        return records
+
+    def _write(self, file: IO[bytes] | None, starts: range, pieces: list[torch.Tensor]) -> None:
+        for start, piece in zip(starts, pieces, strict=False):
+            assert file is not None
+            file.seek(_HEADER + start * self._record.itemsize)
+            file.write(piece.numpy()[: self._bytes - file.tell()].data)
+
+    def _commit(self, file: IO[bytes] | None, done: int) -> None:
+        if file is not None:
+            file.flush()
+            os.fsync(file.fileno())
+            if done > self._count_done(file):  # another job may be further on
+                os.pwrite(file.fileno(), done.to_bytes(8, "little"), 0)
+
+    def _count_done(self, file: IO[bytes]) -> int:
+        if os.fstat(file.fileno()).st_size != self._bytes:
+            return 0
+        return min(int.from_bytes(os.pread(file.fileno(), 8, 0), "little"), self._count)
+
+    @contextmanager
+    def _opened(self) -> Iterator[IO[bytes]]:
+        """For its owner's eyes only. A whole cache serves from a read-only folder too."""
+        is_read_only = os.path.exists(self.path) and not os.access(self.path, os.W_OK)
+        os.makedirs(self._folder, 0o700, exist_ok=True)
+        flags = os.O_RDONLY if is_read_only else os.O_RDWR | os.O_CREAT
+        file = open(os.open(self.path, flags, 0o600), "rb" if is_read_only else "r+b")  # noqa: SIM115
         try:
-            with storage.writing(self._path(part)) as file:
-                np.save(file, rows)
-        except (OSError, UserError) as error:
-            cause = error if isinstance(error, OSError) else error.__cause__
-            raise UserError(
-                f"Cannot keep the {self._kind} in {self.folder} ({cause}). Set XDG_CACHE_HOME to a "
-                "folder with room for them."
-            ) from error
+            with suppress(OSError):  # both of these keep `_evict` away
+                os.utime(self.path)
+            with suppress(OSError):
+                fcntl.flock(file, fcntl.LOCK_SH)
+            yield file
+        finally:
+            with suppress(OSError):  # a write that has failed fails again here
+                file.close()
+
+    def _map(self) -> NDArray[Any]:
+        """The map keeps the file open, and locked, for as long as it lives."""
+        with self._opened() as file:
+            if os.fstat(file.fileno()).st_size != self._bytes:
+                raise OSError("it was removed while it was being written")
+            return np.asarray(np.memmap(file, self._record, "r", _HEADER, self._count))
+
+    def _claim(self, lacks: bool) -> bool:
+        """Whether this rank writes. Of those that share a disk, only one can make the marker."""
+        marker = Path(f"{self.path}.{self._job}")
+
+        def claim() -> bool:
+            with suppress(FileExistsError):
+                marker.touch(0o600, exist_ok=False)
+                return True
+            return False
+
+        writes = self._together(lambda: lacks and claim())
+        if writes:
+            with suppress(OSError):
+                marker.unlink()
+        return writes
+
+    def _make_room(self, file: IO[bytes]) -> None:
+        if self._most_bytes:
+            needed = (self._count - self._count_done(file)) * self._record.itemsize
+            size = f"they would take {limits.amount(self._bytes)}"
+            if not _evict(Path(self.path), self._most_bytes - self._bytes):
+                raise OSError(f"{size}, and all in use may take {limits.amount(self._most_bytes)}")
+            if 2 * needed > shutil.disk_usage(self._folder).free:
+                raise OSError(f"{size}, over half of the free space")
+        if os.fstat(file.fileno()).st_size != self._bytes:
+            os.pwrite(file.fileno(), bytes(8), 0)
+            file.truncate(self._bytes)
+
+    def _together(self, work: Callable[[], T], on_disk: bool = True) -> T:
+        """Each rank does its own `work`, and all raise the first fault."""
+        fault: UserError | None = None
+        try:
+            with dist_util.long_work():
+                result = work()
+        except UserError as error:
+            fault = error
+        except OSError as error:
+            if not on_disk:
+                raise
+            fault = NoRoom(
+                f"Cannot keep the {self._kind} in {self._folder} ({error.strerror or error}). Set "
+                "XDG_CACHE_HOME, or for remote data TMPDIR, to a folder with room for them."
+            )
+        for first in filter(None, dist_util.all_gather(fault)):
+            raise first
+        return result
 
 
-def _attempt(encode: Encode, items: range) -> NDArray[np.float32] | UserError:
-    """A fault is returned, so that all ranks can raise it."""
-    try:
-        return encode(items)
-    except UserError as error:
-        return error
+def _evict(kept: Path, room: int) -> bool:
+    """Whether the caches beside `kept` fit in `room`, once the least recently used are removed."""
+    others = []
+    for path in set(kept.parent.glob("v*-*")) - {kept}:
+        with suppress(FileNotFoundError):
+            others.append((path.stat().st_mtime_ns, path.stat().st_size, path))
+    excess = sum(size for _, size, _ in others) - room
+    for _, size, path in sorted(others):
+        if excess > 0 and room >= 0:
+            with suppress(OSError), open(path, "r+b") as file:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)  # which fails if a job uses it
+                path.unlink()
+                excess -= size
+    return excess <= 0

@@ -1,21 +1,27 @@
 """Pictures for generation and super-resolution, and a look at them before training."""
 
+from abc import abstractmethod
 from collections import Counter
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+import PIL
 import torch
 from numpy.typing import NDArray
 from torch.nn import functional as F
 
-from cm import dist_util, log
+from cm import __version__, dist_util, limits, log
 from cm.data import caches, classes, decode
 from cm.data.containers.base import Source
-from cm.data.dataset import Cache, Dataset, Draws, Example, mirrored
+from cm.data.dataset import Dataset, Draws, Examples, Indices, is_mirrored
 from cm.data.decode import Pixels, Unreadable
+from cm.data.encodings import Encodings, NoRoom
 from cm.data.labels import Classes
 from cm.data.options import Data
+from cm.data.readers import in_threads
 from cm.diffusion.condition import Condition
 from cm.errors import UserError
 from cm.flags import Size
@@ -25,29 +31,33 @@ _PROBED = 64
 
 @dataclass(frozen=True)
 class Survey:
-    """What a sample of the pictures shows. `size` is the median."""
+    """What a sample of the pictures shows. `size` is the median; `deep` is past 8 bits."""
 
     size: Size
     uniform: bool
     channels: int
     fingerprint: str
+    deep: bool = False
 
 
 def survey(source: Source) -> Survey:
     """All ranks must call."""
 
     def look() -> Survey:
-        shapes, fault = [], None
+        shapes, fault, deep = [], None, False
         for index in source.spread(_PROBED):
             try:
-                shapes.append(source.read(index, Size(512, 512)).shape)
+                pixels = source.read(index, Size(512, 512))
+                shapes.append(pixels.shape)
+                deep = deep or pixels.dtype != np.uint8
             except Unreadable as error:  # training names it when it gets there
                 fault = fault or error
         if fault and not shapes:
             raise fault
         height, width, _ = np.median(shapes, axis=0).astype(int).tolist()
         uniform = len({shape[:2] for shape in shapes}) == 1
-        return Survey(Size(height, width), uniform, max(s[2] for s in shapes), source.fingerprint())
+        channels = max(shape[2] for shape in shapes)
+        return Survey(Size(height, width), uniform, channels, source.fingerprint(), deep)
 
     return dist_util.from_rank0(look)
 
@@ -78,7 +88,11 @@ def find_vectors(source: Source, data: Data) -> NDArray[np.float32] | None:
 
 
 class Labelled(Dataset):
-    """What is known of a source's pictures besides their pixels: classes, or vectors."""
+    """A source's items with their classes or vectors, and the cache of what is read from it."""
+
+    _shape: tuple[int, ...]  # of what `_decode` gives
+    _dtype: type = np.float32
+    _cache: Encodings | None = None
 
     def __init__(
         self, source: Source, data: Data, found: Classes | None, vectors: NDArray[np.float32] | None
@@ -102,9 +116,45 @@ class Labelled(Dataset):
     def __len__(self) -> int:
         return len(self.source)
 
-    def labelled(self, index: int, x: NDArray[np.float32]) -> Example:
-        vector = None if self._vectors is None else self._vectors[index]
-        return Example(x, int(self.labels[index]), vector=vector)
+    def is_mapped(self, with_x: bool = True) -> bool:
+        return self._cache is not None
+
+    def cache_pictures(self, reads: int) -> None:
+        if reads <= len(self) or self.is_mapped():
+            return
+        key = dist_util.from_rank0(self.cache_key)
+        layout = len(self), self._shape, self._dtype, limits.CACHED_PICTURE_BYTES
+        try:
+            cache = Encodings("pictures", (key,) if key else None, *layout)
+            cache.fill(lambda some: in_threads(self._for_cache, some), "decoding", "pictures")
+            self._cache = cache
+        except NoRoom as error:
+            log.notice(f"pictures are decoded each time that they are used. {error}")
+
+    @abstractmethod
+    def _decode(self, index: int) -> NDArray[Any]:
+        """The part of an example that is the same each time."""
+
+    def _for_cache(self, index: int) -> NDArray[Any] | None:
+        """An item that is left out is read, or named as unreadable, when its turn comes."""
+        with suppress(Unreadable):
+            array = self._decode(index)
+            return array if np.can_cast(array.dtype, self._dtype) else None
+        return None
+
+    def _decoded(self, indices: Indices) -> NDArray[Any]:
+        if self._cache is None:
+            return np.stack([self._decode(index) for index in indices.tolist()])
+        arrays, has = self._cache[indices], self._cache.has(indices)
+        if has.all():
+            return arrays
+        rows = zip(indices.tolist(), arrays, has, strict=True)
+        return np.stack([array if there else self._decode(index) for index, array, there in rows])
+
+    def _labelled(self, indices: Indices, x: NDArray[np.float32]) -> Examples:
+        y = self.labels[indices].astype(np.int64) if self.traits["num_classes"] else None
+        vector = None if self._vectors is None else self._vectors[indices].astype(np.float32)
+        return Examples(x, y, vector=vector)
 
     def labels_in_words(self) -> str:
         names, size = self.traits["class_names"], self.traits["vector_size"]
@@ -155,43 +205,79 @@ class Images(Labelled):
             f"{len(source)} images from {source.path}, at {size.height}x{size.width} with "
             f"{self.channels} channel(s); {self.labels_in_words()}"
         )
-        self._cache = Cache()
+        self._shape, self._dtype = (self.channels, *size), np.float32 if seen.deep else np.uint8
+        self._rows: Sequence[int] = range(len(source))  # each item's place in the source
+        self._in_colour: int | None = None
+        arrays, wanted = source.arrays(), ((*size, self.channels), np.uint8)
+        self._arrays = arrays if all((a.shape[1:], a.dtype) == wanted for a in arrays) else []
+        self._starts = np.cumsum([0, *map(len, self._arrays)])
 
-    def example(self, index: int, draws: Draws) -> Example:
-        if self.data.random_crop:
-            pixels = self._fitted(index, draws)
+    def examples(self, indices: Indices, draws: Draws, with_x: bool = True) -> Examples:
+        if not (with_x or self.low_res):
+            return self._labelled(indices, np.empty((len(indices), 0), np.float32))
+        if self._varies:
+            rows = zip(indices.tolist(), draws, strict=True)
+            planes = np.stack([self._decode(index, its) for index, its in rows])
         else:
-            pixels = self._cache.get(index, lambda: self._fitted(index, None).copy())
-        x = decode.signed(pixels)
-        x = mirrored(x, draws) if self.data.random_flip else x
+            planes = self._gathered(indices) if self._arrays else self._decoded(indices)
+        if self.data.random_flip:
+            flips = is_mirrored(draws, self.flip_share)
+            planes[flips] = planes[flips][..., ::-1]
+        x = decode.signed(np.moveaxis(planes, 1, -1))
         small = None if self.low_res is None else shrink(x, self.low_res)
-        return self.labelled(index, x)._replace(image=small)
+        return self._labelled(indices, x)._replace(image=small)
 
-    def conditions(self, index: int, draws: Draws) -> Example:
-        if self.low_res:
-            return self.example(index, draws)
-        return self.labelled(index, np.empty(0, np.float32))
+    def is_mapped(self, with_x: bool = True) -> bool:
+        if with_x or self.low_res:
+            return not self._varies and (bool(self._arrays) or self._cache is not None)
+        return True
+
+    def cache_pictures(self, reads: int) -> None:
+        if not self._varies:
+            super().cache_pictures(reads)
 
     def cache_key(self) -> str:
-        return caches.key(self.source, (self.size, self.channels))
+        return caches.key(self.source, (self._shape, __version__, PIL.__version__))
 
-    def _fitted(self, index: int, draws: Draws | None) -> Pixels:
-        pixels = decode.fit(self.source.read(index, self.size), self.size, draws)
-        return self._in_channels(index, pixels)
+    @property
+    def _varies(self) -> bool:
+        return self.data.random_crop or self.is_cropped_anew
 
-    def _in_channels(self, index: int, pixels: Pixels) -> Pixels:
+    def _gathered(self, indices: Indices) -> NDArray[np.uint8]:
+        """From a source's own arrays, which need no cache."""
+        rows = np.array([self._rows[index] for index in indices.tolist()])
+        parts = np.searchsorted(self._starts, rows, "right") - 1
+        planes = np.empty((len(rows), *self._shape), np.uint8)
+        for part in set(parts.tolist()):
+            pixels = self._arrays[part][rows[parts == part] - self._starts[part]]
+            planes[parts == part] = np.moveaxis(pixels, -1, 1)
+        return planes
+
+    def _decode(self, index: int, draws: Draws | None = None) -> NDArray[Any]:
+        """[C, H, W], on the scale 0..255."""
+        return np.moveaxis(self._fitted(self._rows[index], draws), -1, 0).copy()
+
+    def _for_cache(self, index: int) -> NDArray[Any] | None:
+        planes = super()._for_cache(index)
+        return None if self._rows[index] == self._in_colour else planes  # so that each run warns
+
+    def _fitted(self, row: int, draws: Draws | None) -> Pixels:
+        pixels = decode.fit(self.source.read(row, self.size), self.size, draws)
+        return self._in_channels(row, pixels)
+
+    def _in_channels(self, row: int, pixels: Pixels) -> Pixels:
         if self._assumed_grey and pixels.shape[2] > 1 and not decode.is_grey(pixels):
-            self._assumed_grey = False
+            self._assumed_grey, self._in_colour = False, row
             log.warn(
-                f"{self.source.where(index)} is in colour among grey pictures, and is read as "
+                f"{self.source.where(row)} is in colour among grey pictures, and is read as "
                 "grey. To keep colours, start again with --channels 3.",
                 every_rank=True,
             )
-        return decode.with_channels(pixels, self.channels, self.source.where(index))
+        return decode.with_channels(pixels, self.channels, self.source.where(row))
 
 
 def shrink(x: NDArray[np.float32], size: Size) -> NDArray[np.float32]:
-    """[C, H, W], by area averaging."""
+    """[..., C, H, W], by area averaging."""
     return F.adaptive_avg_pool2d(torch.from_numpy(x.copy()), size).numpy()
 
 
@@ -202,7 +288,7 @@ def statistics(dataset: Dataset) -> tuple[list[float], float]:
         sample = []
         for index in dataset.indices(0, range(min(_PROBED, len(dataset)))):
             with suppress(Unreadable):
-                sample.append(dataset.example(index, np.full(4, 0.5)).x)
+                sample.append(dataset.picture(index))
         if not sample:
             raise UserError("None of the first pictures can be read. Check the data.")
         stack = np.stack(sample)

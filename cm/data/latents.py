@@ -8,22 +8,23 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from cm import dist_util
-from cm.data.dataset import DRAWS, Dataset, Draws, Example, Wrapped, is_mirrored
+from cm import dist_util, rng
+from cm.data.dataset import Dataset, Draws, Examples, Indices, Wrapped, is_mirrored, seeds_of
 from cm.data.decode import Unreadable
 from cm.data.encodings import Encodings
 from cm.data.options import Data
+from cm.data.readers import in_threads
 from cm.diffusion.options import Spec
 from cm.diffusion.vae import Vae
 from cm.errors import UserError
-from cm.rng import Rng
-
-_UPRIGHT = np.ones(DRAWS)
 
 
-def drawn(mean: NDArray[np.float32], std: NDArray[np.float32], draws: Draws) -> NDArray[np.float32]:
-    """From a posterior. The first of the draws is free, because latents are never zoomed."""
-    return mean + std * Rng(int(draws[0] * 2**52), [0]).normal("posterior", mean.shape)[0].numpy()
+def draw(posteriors: NDArray[np.float32], draws: Draws) -> NDArray[np.float32]:
+    """From [B, 2, C, H, W]. The first of the draws is free, because latents are never zoomed."""
+    x = rng.host_normal(seeds_of(draws), "posterior", posteriors.shape[2:])
+    x *= posteriors[:, 1]
+    x += posteriors[:, 0]
+    return x
 
 
 def latents_of(pictures: Dataset, data: Data, spec: Spec) -> Dataset:
@@ -39,66 +40,77 @@ class Latents(Wrapped):
         super().__init__(pictures)
         self._vae, self._name, self._turn = Vae(spec), spec.vae, threading.Lock()
         self._vae.prepare(dist_util.dev())
+        self.device_bytes += self._vae.activation_bytes()
 
-    def example(self, index: int, draws: Draws) -> Example:
-        picture = self.inner.example(index, draws)
+    def examples(self, indices: Indices, draws: Draws, with_x: bool = True) -> Examples:
+        examples = self.inner.examples(indices, draws)
         with self._turn, dist_util.on_own_device():  # one picture's activations at a time
-            mean, std = self._posteriors(picture.x[None])[0]
-        return picture._replace(x=drawn(mean, std, draws))
+            posteriors = np.concatenate([self._posteriors(x[None]) for x in examples.x])
+        return examples._replace(x=draw(posteriors, draws))
 
     def _posteriors(self, pictures: NDArray[np.float32]) -> NDArray[np.float32]:
         """[B, 2, C, H, W]: the means and the standard deviations."""
-        found = self._vae.posterior(torch.from_numpy(pictures.copy()).to(dist_util.dev())).cpu()
-        if not found.isfinite().all():
+        x = torch.from_numpy(pictures.copy()).to(dist_util.dev())
+        if not (posteriors := self._vae.posterior(x).cpu()).isfinite().all():
             raise UserError(f"{self._name} gives latents that are not finite. Use another.")
-        return found.numpy()
+        return posteriors.numpy()
 
 
 class CachedLatents(Latents):
-    """The cache holds each picture's posterior as [sides, 2, C, H, W], or NaN if unreadable."""
+    """The cache holds each readable picture's posterior as [sides, 2, C, H, W]."""
 
     def __init__(self, pictures: Dataset, data: Data, spec: Spec) -> None:
         super().__init__(pictures, spec)
-        self._data, self._shape = data, (2 if data.random_flip else 1, 2, *spec.shape)
-        known = dist_util.from_rank0(pictures.cache_key) or self._read_all()
+        self._data, self.device_bytes = data, pictures.device_bytes
+        known = dist_util.from_rank0(pictures.cache_key) or _digest(pictures)
         key = (known, spec.encoding, spec.picture_shape, data.random_flip)
-        self._kept = Encodings("latents", key, len(pictures), self._shape)
-        self._kept.fill(self._encoded, "pictures", spec.vae)
+        shape = (2 if data.random_flip else 1, 2, *spec.shape)
+        self._kept = Encodings("latents", key, len(pictures), shape)
+        self._kept.fill(self._encode, "encoding", f"pictures with {spec.vae}")
 
-    def example(self, index: int, draws: Draws) -> Example:
-        side = 1 if self._data.random_flip and is_mirrored(draws, self.flip_share) else 0
-        mean, std = self._kept[index][side]
-        if np.isnan(mean).any():
-            self.inner.example(index, draws)  # which names the file
-            raise Unreadable(f"Picture {index} could not be encoded. Remove {self._kept.folder}.")
-        return self.inner.conditions(index, draws)._replace(x=drawn(mean, std, draws))
+    def examples(self, indices: Indices, draws: Draws, with_x: bool = True) -> Examples:
+        for index in indices[~self._kept.has(indices)].tolist():
+            self.inner.picture(index)  # which names the file
+            raise Unreadable(f"Picture {index} could not be encoded. Remove {self._kept.path}.")
+        sides = is_mirrored(draws, self.flip_share) & self._data.random_flip
+        x = draw(self._kept[indices, sides.astype(int)], draws)
+        return self.inner.examples(indices, draws, with_x=False)._replace(x=x)
+
+    def is_mapped(self, with_x: bool = True) -> bool:
+        return self.inner.is_mapped(with_x=False)
 
     def rest_encoders(self) -> None:
         super().rest_encoders()
         self._vae.leave_device()
 
-    def _read_all(self) -> str:
-        """A digest of the pictures themselves."""
-        mine = {}
-        for index in range(dist_util.rank(), len(self), dist_util.world_size()):
-            with suppress(Unreadable):
-                x = self.inner.example(index, _UPRIGHT).x
-                mine[index] = hashlib.sha256(x.tobytes()).digest()[:8]
-        marks = sorted(item for some in dist_util.all_gather(mine) for item in some.items())
-        return hashlib.sha256(repr(marks).encode()).hexdigest()
+    def _encode(self, indices: range) -> list[NDArray[np.float32] | None]:
+        pictures = in_threads(self._read, indices)
+        if not (readable := [x for x in pictures if x is not None]):
+            return pictures
+        x: NDArray[np.float32] = np.stack(readable)
+        # A mirrored picture's latents are not the mirrored latents.
+        sides = [x, x[..., ::-1]] if self._data.random_flip else [x]
+        rows = iter(np.stack([self._posteriors(side) for side in sides], 1))
+        return [None if picture is None else next(rows) for picture in pictures]
 
-    def _encoded(self, indices: range) -> NDArray[np.float32]:
-        rows, readable, pictures = np.full((len(indices), *self._shape), np.nan, np.float32), [], []
-        for row, index in enumerate(indices):
-            try:
-                pictures.append(self.inner.example(index, _UPRIGHT).x)
-                readable.append(row)
-            except Unreadable as error:
-                if not self._data.skip_unreadable:
-                    raise UserError(f"{error} --skip_unreadable True skips such files.") from error
-        if pictures:
-            x = np.stack(pictures)
-            # A mirrored picture's latents are not the mirrored latents.
-            sides = [x, x[..., ::-1]] if self._data.random_flip else [x]
-            rows[readable] = np.stack([self._posteriors(side) for side in sides], 1)
-        return rows
+    def _read(self, index: int) -> NDArray[np.float32] | None:
+        try:
+            return self.inner.picture(index)
+        except Unreadable as error:
+            if not self._data.skip_unreadable:
+                raise UserError(f"{error} --skip_unreadable True skips such files.") from error
+            return None
+
+
+def _digest(pictures: Dataset) -> str:
+    """Of the pictures themselves, where no file tells whether they have changed."""
+
+    def mark(index: int) -> NDArray[np.uint8] | None:
+        with suppress(Unreadable):
+            digest = hashlib.sha256(pictures.picture(index).tobytes()).digest()
+            return np.frombuffer(digest[:8], np.uint8)
+        return None
+
+    marks = Encodings("digests", None, len(pictures), (8,), np.uint8)
+    marks.fill(lambda some: in_threads(mark, some), "reading", "pictures")
+    return hashlib.sha256(marks[:].tobytes()).hexdigest()

@@ -2,15 +2,16 @@
 
 import itertools
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from cm import dist_util, limits, log, rng
-from cm.data.dataset import DRAWS, Batch, Dataset, Draws, Example, stacked
+from cm.data.dataset import DRAWS, Batch, Dataset, Draws, Examples, Indices, concatenate
 from cm.data.decode import Unreadable
+from cm.data.readers import in_threads
 
 _AHEAD = 2
 _MOST_NAMED = 20
@@ -23,22 +24,8 @@ def share(count: int, rank: int, ranks: int) -> range:
     return range(start, start + each + (rank < odd))
 
 
-def _draws_at(seed: int, positions: range) -> Draws:
-    return np.stack([rng.host_uniform(seed, f"augment {i}", positions) for i in range(DRAWS)], 1)
-
-
-def mirrored_at(seed: int, positions: range) -> NDArray[np.bool_]:
-    """Which samples --random_flip mirrors; `dataset.is_mirrored` for many at once."""
-    return rng.host_uniform(seed, f"augment {DRAWS - 1}", positions) < 0.5
-
-
-def hidden_at(seed: int, positions: range, share: float) -> NDArray[np.bool_]:
-    """Which samples lose their label and vector."""
-    return rng.host_uniform(seed, "label dropout", positions) < share
-
-
 class Loader:
-    """Threads, not processes: Pillow releases the GIL, and there is no fork to spoil or signal."""
+    """A batch is a function of the seed and the positions, wherever its pictures come from."""
 
     def __init__(
         self,
@@ -50,8 +37,6 @@ class Loader:
     ) -> None:
         self._dataset, self._seed, self._device = dataset, seed, device
         self._label_dropout, self._skip = label_dropout, skip_unreadable
-        self._threads = dist_util.reader_threads()
-        self._readers = ThreadPoolExecutor(self._threads, "cm-read")
         self._batcher = ThreadPoolExecutor(1, "cm-batch")
         self._skipped: set[int] = set()
         self._pending: dict[range, Future[Batch]] = {}
@@ -71,20 +56,21 @@ class Loader:
 
     def close(self) -> None:
         self._batcher.shutdown(cancel_futures=True)
-        self._readers.shutdown(cancel_futures=True)
 
     def _make(self, positions: range) -> Batch:
-        indices = self._dataset.indices(self._seed, positions)
-        draws = _draws_at(self._seed, positions)
-
-        def read(rows: range) -> list[Example]:
-            return [self._example(indices[row], draws[row]) for row in rows]
-
-        chunks = [share(len(indices), thread, self._threads) for thread in range(self._threads)]
-        examples = [example for chunk in self._readers.map(read, chunks) for example in chunk]
-        hidden = hidden_at(self._seed, positions, self._label_dropout)
-        batch = stacked(examples, labelled=bool(self._dataset.traits["num_classes"]))
-        cond = batch.cond.hidden(torch.from_numpy(hidden))
+        indices = np.array(self._dataset.indices(self._seed, positions))
+        purposes = [*(f"augment {i}" for i in range(DRAWS)), "label dropout"]
+        *columns, dropout = (rng.host_uniform(self._seed, name, positions) for name in purposes)
+        draws = np.stack(columns, 1)
+        if self._dataset.is_mapped():
+            examples = self._read(indices, draws)
+        else:
+            count = min(len(indices), dist_util.reader_threads())
+            chunks = np.array_split(np.arange(len(indices)), count)
+            parts = in_threads(lambda rows: self._read(indices[rows], draws[rows]), chunks)
+            examples = concatenate(parts)
+        batch = examples.as_batch()
+        cond = batch.cond.hidden(torch.from_numpy(dropout < self._label_dropout))
         return Batch.of(batch.x, cond, batch.weight).map(self._pinned)
 
     def _pinned(self, tensor: Tensor) -> Tensor:
@@ -93,13 +79,24 @@ class Loader:
         with dist_util.on_own_device():
             return tensor.pin_memory()
 
-    def _example(self, index: int, draws: Draws) -> Example:
+    def _read(self, indices: Indices, draws: Draws) -> Examples:
+        """Rows with an unreadable picture among them are halved until it stands alone."""
+        if len(indices) == 1:
+            return self._read_one(int(indices[0]), draws)
+        with suppress(Unreadable):
+            examples = self._dataset.examples(indices, draws)
+            self._skipped.difference_update(indices.tolist())
+            return examples
+        halves = slice(len(indices) // 2), slice(len(indices) // 2, None)
+        return concatenate([self._read(indices[half], draws[half]) for half in halves])
+
+    def _read_one(self, index: int, draws: Draws) -> Examples:
         """The next readable picture stands in for a skipped one, on every rank alike."""
         count = len(self._dataset)
         for offset in itertools.count():
             candidate = (index + offset) % count
             try:
-                example = self._dataset.example(candidate, draws)
+                example = self._dataset.examples(np.array([candidate]), draws)
                 self._skipped.discard(candidate)
                 return example
             except Unreadable as error:

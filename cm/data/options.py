@@ -37,7 +37,7 @@ class Data:
         False, "warn of an unreadable image and go on, instead of stopping"
     )
     cache_encodings: bool = flag(
-        True, "keep latents and text embeddings on disk, where nothing changes them", since=2
+        True, "keep resized pictures, latents and text embeddings on disk", since=2
     )
 
 

@@ -4,11 +4,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cm import dist_util
+from cm.data import caches
 from cm.data.containers.edm2 import Posteriors
-from cm.data.dataset import Draws, Example
+from cm.data.dataset import Draws, Examples, Indices
 from cm.data.images import Labelled
 from cm.data.labels import Classes
-from cm.data.latents import drawn
+from cm.data.latents import draw
 from cm.data.options import Data
 from cm.diffusion import vae
 from cm.diffusion.options import Spec
@@ -48,13 +49,17 @@ class StoredLatents(Labelled):
             f"that are taken to be of --vae {vae_name}; {self.labels_in_words()}"
         )
 
-    def example(self, index: int, draws: Draws) -> Example:
+    def examples(self, indices: Indices, draws: Draws, with_x: bool = True) -> Examples:
+        return self._labelled(indices, draw(self._decoded(indices), draws))
+
+    def cache_key(self) -> str:
+        return caches.key(self.source, (self._shift.tolist(), self._scale.tolist()))
+
+    def _decode(self, index: int) -> NDArray[np.float32]:
         posterior = self._posterior(index)
         if posterior.shape != self._shape:
             raise Unreadable(
                 f"{self.source.where(index)} differs in size from the first. Remove it."
             )
         mean, std = posterior
-        return self.labelled(
-            index, drawn((mean - self._shift) * self._scale, std * self._scale, draws)
-        )
+        return np.stack([mean - self._shift, std]) * self._scale

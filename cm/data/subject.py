@@ -1,7 +1,9 @@
 """A subject's pictures interleaved with a prior's (Ruiz et al. 2023, eq. 2)."""
 
+import numpy as np
+
 from cm import guard, storage
-from cm.data.dataset import Dataset, Draws, Example, shuffled
+from cm.data.dataset import Dataset, Draws, Examples, Indices, concatenate, shuffled
 from cm.purposes import Purpose
 
 PRIOR = "prior.npz"
@@ -45,13 +47,15 @@ class Subject(Dataset):
             for p in positions
         ]
 
-    def example(self, index: int, draws: Draws) -> Example:
-        part, place, weight = self._part_of(index)
-        return part.example(place, draws)._replace(weight=weight)
+    def examples(self, indices: Indices, draws: Draws, with_x: bool = True) -> Examples:
+        parts, places, weights = zip(*map(self._part_of, indices.tolist()), strict=True)
+        rows = zip(parts, np.array(places)[:, None], draws[:, None], strict=True)
+        examples = concatenate([part.examples(place, its, with_x) for part, place, its in rows])
+        return examples._replace(weight=np.array(weights, np.float32))
 
-    def conditions(self, index: int, draws: Draws) -> Example:
-        part, place, weight = self._part_of(index)
-        return part.conditions(place, draws)._replace(weight=weight)
+    def cache_pictures(self, reads: int) -> None:
+        for part in filter(None, (self._subject, self._prior)):
+            part.cache_pictures(reads)
 
     def _part_of(self, index: int) -> tuple[Dataset, int, float]:
         if self._prior is None or index < len(self._subject):

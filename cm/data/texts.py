@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 
 from cm import dist_util
-from cm.data.dataset import Dataset, Draws, Example, Wrapped
+from cm.data.dataset import Dataset, Draws, Examples, Indices, Wrapped
 from cm.data.encodings import Encodings
 from cm.diffusion.options import Spec
 from cm.diffusion.text import TextEncoder
@@ -31,7 +31,7 @@ class Texts(Wrapped):
         self._encoder.prepare(dist_util.dev())
         self._shapes = {name: shape for name, (shape, _) in self._encoder.shapes().items()}
         blank = self._encoder.blank(dist_util.dev())
-        self._blank = {name: tensor[0].numpy() for name, tensor in blank.items()}
+        self._blank = {name: tensor.numpy() for name, tensor in blank.items()}
         self.probe = replace(captioned.probe, text=blank, blank=blank)
         self._kept: Encodings | None = None
         self._rows = {caption: row for row, caption in enumerate(self.captions)}
@@ -40,33 +40,36 @@ class Texts(Wrapped):
             digest = hashlib.sha256(json.dumps(self.captions).encode()).hexdigest()
             key = (digest, spec.text_encoder, spec.text_digest, self._shapes)
             self._kept = Encodings("embeddings", key, len(self.captions), (size,))
-            self._kept.fill(self._flat, "captions", spec.text_encoder)
+            self._kept.fill(self._flat, "encoding", f"captions with {spec.text_encoder}")
+        else:
+            self.device_bytes += self._encoder.activation_bytes()
 
-    def example(self, index: int, draws: Draws) -> Example:
-        return self._with_text(self.inner.example(index, draws))
+    def examples(self, indices: Indices, draws: Draws, with_x: bool = True) -> Examples:
+        examples = self.inner.examples(indices, draws, with_x)
+        assert examples.captions is not None
+        blank = {name: row.repeat(len(indices), axis=0) for name, row in self._blank.items()}
+        return examples._replace(text=self._text_of(examples.captions.tolist()), blank=blank)
 
-    def conditions(self, index: int, draws: Draws) -> Example:
-        return self._with_text(self.inner.conditions(index, draws))
+    def is_mapped(self, with_x: bool = True) -> bool:
+        return self._kept is not None and self.inner.is_mapped(with_x)
 
     def rest_encoders(self) -> None:
         super().rest_encoders()
         if self._kept is not None:
             self._encoder.leave_device()
 
-    def _with_text(self, example: Example) -> Example:
-        return example._replace(text=self._text_of(example.caption), blank=self._blank)
-
-    def _text_of(self, caption: str) -> dict[str, NDArray[Any]]:
+    def _text_of(self, captions: list[str]) -> dict[str, NDArray[Any]]:
         if self._kept is None:
-            with dist_util.on_own_device():
-                found = self._encoder.encode([caption], dist_util.dev())
-            return {name: tensor[0].numpy() for name, tensor in found.items()}
-        text, rest = {}, self._kept[self._rows[caption]]
+            with dist_util.on_own_device():  # each alone, or its rounding would depend on the batch
+                each = [self._encoder.encode([caption], dist_util.dev()) for caption in captions]
+            return {name: torch.cat([one[name] for one in each]).numpy() for name in self._shapes}
+        text, rest = {}, self._kept[[self._rows[caption] for caption in captions]]
         for name, shape in self._shapes.items():
-            text[name], rest = rest[: math.prod(shape)].reshape(shape), rest[math.prod(shape) :]
+            flat, rest = np.hsplit(rest, [math.prod(shape)])
+            text[name] = flat.reshape(-1, *shape)
         return text
 
-    def _flat(self, rows: range) -> NDArray[np.float32]:
+    def _flat(self, rows: range) -> list[NDArray[np.float32]]:
         """Each caption's tensors, end to end."""
-        found = self._encoder.encode([self.captions[row] for row in rows], dist_util.dev())
-        return torch.cat([found[name].flatten(1) for name in self._shapes], dim=1).numpy()
+        encoded = self._encoder.encode([self.captions[row] for row in rows], dist_util.dev())
+        return list(torch.cat([encoded[name].flatten(1) for name in self._shapes], dim=1).numpy())

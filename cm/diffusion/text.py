@@ -62,6 +62,14 @@ class TextEncoder:
         if not self._spec.holds_text:
             self.frozen().on(torch.device("cpu"))
 
+    def activation_bytes(self) -> int:
+        """A bound for encoding one prompt: each layer's output, a wide MLP, and attention."""
+        length, values = self._spec.text_length, 0
+        for net in () if self._spec.holds_text else self.frozen().parts.values():
+            values += (net.config.num_hidden_layers + 24) * net.config.hidden_size
+            values += 4 * net.config.num_attention_heads * length
+        return 4 * length * values
+
     def too_long(self, prompts: Sequence[str]) -> dict[str, int]:
         """Those that the encoder would cut short, with their numbers of tokens."""
         rows = self.tokenizers()[0](list(prompts), verbose=False)["input_ids"] if prompts else []

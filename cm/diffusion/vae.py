@@ -2,6 +2,7 @@
 
 import hashlib
 import importlib
+import math
 import os
 import warnings
 from collections.abc import Callable
@@ -69,6 +70,12 @@ class Vae(Codec):
 
     def leave_device(self) -> None:
         self._on(_HOST)
+
+    def activation_bytes(self) -> int:
+        """The most that encoding one picture holds at once: six maps of the largest level."""
+        widths = _on_host(self._spec.vae).net.config.block_out_channels
+        values = max(width / 4**level for level, width in enumerate(widths))
+        return int(6 * 4 * values * math.prod(self._spec.image_size))
 
     def network(self) -> Any:
         return self._on(_HOST).net

@@ -231,7 +231,6 @@ def _of_text(settings: Settings, spec: Spec, facts: Facts) -> Usage:
             "without --preview_interval",
             when=settings["preview_interval"] < 0,
         )
-        .without(["cache_encodings"], "on pixels", when=not (spec.vae or spec.text_size))
     )
 
 

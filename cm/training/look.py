@@ -159,6 +159,14 @@ def check_texts(dataset: Dataset, plan: TrainPlan) -> None:
     log.notice(f"{fault}. They are cut short.")
 
 
+def cache_pictures(data: TrainingData, plan: TrainPlan, step: int) -> None:
+    """Decode them once, if the run from `step` on would read them again. All ranks must call."""
+    reads_only_latents = plan.spec.vae and not (data.dataset.is_latent or plan.spec.low_res)
+    if plan.data.cache_encodings and not reads_only_latents:
+        for dataset in filter(None, (data.dataset, data.validation)):
+            dataset.cache_pictures((plan.total - step) * plan.run.global_batch_size)
+
+
 def with_texts(data: TrainingData, plan: TrainPlan) -> TrainingData:
     """The data with its captions encoded. All ranks must call."""
     texts = partial(Texts, spec=plan.spec, may_cache=plan.data.cache_encodings)

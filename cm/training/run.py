@@ -56,7 +56,8 @@ def train(
             formats, monitors = logs.formats(plan.reporting), Monitors(plan, materials)
             materials.data.rest_encoders()
             if device.type == "cuda":  # by now it holds any feature network, and live encoders
-                materials = replace(materials, resident=torch.cuda.memory_allocated(device))
+                taken = torch.cuda.memory_allocated(device) + materials.data.dataset.device_bytes
+                materials = replace(materials, resident=taken)
         if fresh:
             folder = dist_util.from_rank0(lambda: new_folder(*storage.split(folder)))
         if not used:
@@ -108,6 +109,7 @@ def prepare(
     finished = saved is not None and saved.step >= plan.total
     if not (plan.run.dry_run or finished):
         room.check(plan, bare)
+        look.cache_pictures(data, plan, saved.step if saved else 0)
     means, std = statistics(data.dataset)
     if plan.spec.text_encoder:
         for dataset in filter(None, (data.dataset, data.validation)):

@@ -12,11 +12,9 @@ from cm.checkpoints import loading
 from cm.data.dataset import Batch
 from cm.data.decode import Unreadable
 from cm.data.loader import Loader, share
-from cm.data.resident import Resident, resident
 from cm.diffusion.model import Model
 from cm.errors import Unreachable, UserError
 from cm.methods.base import Stage
-from cm.networks import runtime
 from cm.planning.train_plan import TrainPlan
 from cm.ranks import stopping
 from cm.training import build, checkpointing, memory
@@ -80,17 +78,13 @@ class Trainer:
             stopping.leave(signal)
         return finished
 
-    def loader(self) -> Loader | Resident:
+    def loader(self) -> Loader:
         plan = self.plan
         dropout = 0.0 if plan.spec.pool else plan.spec.label_dropout
         dataset = self._materials.data.dataset
-        reuses_all = plan.total * plan.run.global_batch_size > 2 * len(dataset)
-        pays = runtime.is_launch_bound(self.device) and reuses_all
-        if pays and (found := resident(dataset, plan.run.seed, self.device, dropout)):
-            return found
         return Loader(dataset, plan.run.seed, self.device, dropout, plan.data.skip_unreadable)
 
-    def _stages(self, loader: Loader | Resident) -> bool:
+    def _stages(self, loader: Loader) -> bool:
         plan, start = self.plan, 0
         # A model that will be sharded may not fit on one device.
         sharded = is_sharded(plan, dist_util.world_size())
@@ -132,7 +126,7 @@ class Trainer:
         self._start.release()
         return learner
 
-    def advance(self, learner: Learner, start: int, loader: Loader | Resident) -> bool:
+    def advance(self, learner: Learner, start: int, loader: Loader) -> bool:
         """One whole step of the stage that began at `start`; false if the run must stop."""
         reporting, size = self.plan.reporting, self.plan.batch(learner.stage)
         mine = share(size, dist_util.rank(), dist_util.world_size())
@@ -163,7 +157,7 @@ class Trainer:
         return not (saves and os.environ.get("DIFFUSION_TRAINING_TEST"))
 
     def _next(
-        self, loader: Loader | Resident, positions: range, size: int, learner: Learner, start: int
+        self, loader: Loader, positions: range, size: int, learner: Learner, start: int
     ) -> Batch | None:
         """The next batch, or None to stop. The ranks agree on the host, so that no GPU waits."""
         self._saver.check()

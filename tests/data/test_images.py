@@ -39,7 +39,7 @@ def dataset(path, size=(8, 8), **flags):
 
 
 def first(path, size=(16, 24)):
-    return dataset(path, size).example(0, np.ones(4)).x
+    return dataset(path, size).picture(0)
 
 
 RGB, GREY = picture(size=(16, 24)), picture(size=(16, 24), channels=1)
@@ -249,9 +249,9 @@ def test_every_container_gives_the_same_examples():
     np.save("bare.npy", np.asfortranarray(pixels))
     for path in ("set", "set.zip", "plain.npz", "packed.npz", "bare.npy"):
         found = dataset(path)
-        x, y, *_ = zip(*(found.example(i, np.ones(4)) for i in range(len(found))), strict=True)
+        x, y, *_ = found.examples(np.arange(len(found)), np.ones((len(found), 4)))
         np.testing.assert_array_equal(x, decode.signed(pixels))
-        assert list(y) == ([-1] * 4 if path == "bare.npy" else [0, 0, 1, 1])
+        assert y is None if path == "bare.npy" else list(y) == [0, 0, 1, 1]
 
 
 def test_a_huge_picture_is_refused_from_its_header():

@@ -6,16 +6,15 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from cm.data.encodings import Encodings
+from cm.data import npy
 
 
-def test_threads_may_read_cached_encodings_while_garbage_is_collected():
+def test_threads_may_open_arrays_while_garbage_is_collected():
     """A collection that lets another thread into Python 3.11's parser raised a SystemError."""
-    kept = Encodings("latents", (), 8, (1,))
-    kept.fill(lambda rows: np.array(rows, np.float32)[:, None], "rows", "a test")
+    np.save("numbers.npy", np.arange(8))
 
     def read(index, depth):
-        return read(index, depth - 1) if depth else int(kept[index][0])
+        return read(index, depth - 1) if depth else int(npy.mapped("numbers.npy")[index])
 
     wanted, thresholds = list(range(8)) * 20, gc.get_threshold()
     gc.callbacks.append(lambda *_: time.sleep(1e-5))

@@ -23,7 +23,7 @@ from tests.support import METHODS, cli
 # These change how the work is done or when it stops for a fault, and by design nothing else.
 ONLY_HOW = {
     "gpus", "attention", "compile", "use_checkpoint", "low_memory", "microbatch", "batch_size",
-    "save_minutes", "max_nonfinite_steps", "skip_unreadable", "graphs",
+    "save_minutes", "max_nonfinite_steps", "skip_unreadable", "graphs", "cache_encodings",
 }  # fmt: skip
 NAMES_FILES = {"out_dir", "model_path", "resume_checkpoint", "data_dir", "input", "preset"}
 OTHER_VALUES = {

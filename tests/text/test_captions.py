@@ -119,9 +119,9 @@ def test_framing_and_the_sizes_that_xl_is_told():
         pictures = Captioned(
             source, Data(**data), size, survey(source), options, [("a",)], [0], True
         )
-        found = pictures.example(0, np.full(4, draw))
-        row = np.rint((found.x[0, 0] + 1) * 127.5)
-        return row[0], row[-1], found.extra["sizes"].tolist(), pictures.is_cropped_anew
+        found = pictures.examples(np.array([0]), np.full((1, 4), draw))
+        row = np.rint((found.x[0, 0, 0] + 1) * 127.5)
+        return row[0], row[-1], found.extra["sizes"][0].tolist(), pictures.is_cropped_anew
 
     assert example("centre", 0.9) == (80, 150, [8, 24, 0, 8, 8, 8], False)
     assert example("random", 0.9) == (150, 220, [8, 24, 0, 15, 8, 8], True)

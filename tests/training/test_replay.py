@@ -2,7 +2,6 @@
 
 import csv
 import itertools
-import json
 import threading
 from pathlib import Path
 
@@ -10,23 +9,12 @@ import pytest
 import torch
 
 import cm
-from cm.commands.train import pictures
-from cm.data.images import Images, survey
-from cm.data.loader import Loader
-from cm.data.options import Data
-from cm.data.resident import resident
-from cm.data.sources import open_source
-from cm.flags import Size
 from cm.generation.background import consumed_in_thread
 from cm.generation.over_ranks import Arriving, map_over_ranks
 from cm.methods import ect
 from cm.networks import graphs
-from cm.planning.facts import TrainCommand
-from cm.planning.options import GROUPS
-from cm.planning.settings import Settings
 from cm.training import replay
 from cm.training.learner import Learner
-from cm.training.run import prepare
 from examples.own_objective import Uncertainty
 from tests import support, tape
 from tests.support import METHODS, TINY, copy_step, difference, train
@@ -198,32 +186,6 @@ def test_the_branches_that_save_launches_change_only_the_rounding(precision, mon
         assert sum((a[k] - b[k]).abs().sum() for k in a) < 0.1 * sum(
             (a[k] - early[k]).abs().sum() for k in a
         )
-
-
-def test_a_set_on_the_device_gives_the_loaders_batches():
-    source = open_source(
-        str(support.folder_of("pets", [f"{k}/{n}.png" for k in "ab" for n in range(3)])), "data"
-    )
-    images = Images(source, Data(random_flip=True), Size(8, 8), survey(source), source.classes())
-    cpu, positions = torch.device("cpu"), range(3, 40)
-    ours, theirs = (
-        resident(images, 5, cpu, 0.3).get(positions),
-        Loader(images, 5, cpu, 0.3).get(positions),
-    )
-    assert torch.equal(ours.x, theirs.x)
-    assert torch.equal(ours.y, theirs.y)
-    Path("pets/a/1.png").write_bytes(b"broken")
-    assert resident(Images(source, Data(), Size(8, 8), survey(source), None), 5, cpu, 0) is None
-
-
-def test_a_set_with_vectors_stays_with_the_loader():
-    support.folder_of("faces", ["0.png", "1.png"])
-    rows = [json.dumps({"file_name": f"{n}.png", "label": [n, 0.5]}) for n in range(2)]
-    Path("faces/metadata.jsonl").write_text("\n".join(rows))
-    typed = Settings.typed(GROUPS, support.TINY | {"data_dir": "faces"})
-    dataset = prepare(typed, TrainCommand("image_train"), pictures, None, None)[1].data.dataset
-    assert isinstance(dataset, Images) and dataset.probe.vector is not None
-    assert resident(dataset, 5, torch.device("cpu"), 0) is None
 
 
 def test_writing_overlaps_the_work_and_its_fault_ends_it():

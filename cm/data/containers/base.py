@@ -48,6 +48,10 @@ class Source(ABC):
     def read(self, index: int, at_least: Size | None = None) -> Pixels:
         """With `at_least`, the picture may come back reduced, though not below that."""
 
+    def arrays(self) -> list[Pixels]:
+        """All its pictures in order, as [N, H, W, C] arrays, if they lie in such already."""
+        return []
+
     def size(self, index: int) -> Size:
         """Of the whole picture."""
         return Size(*self.read(index).shape[:2])

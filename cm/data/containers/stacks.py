@@ -60,6 +60,11 @@ class Part:
             pixels = np.asarray(self.images[index])
         return np.atleast_3d(pixels.transpose(1, 2, 0) if self._has_planes else pixels).copy()
 
+    def rows(self) -> NDArray[Any]:
+        """[N, H, W, C], as a view of a NumPy array."""
+        images = self.images.transpose(0, 2, 3, 1) if self._has_planes else self.images
+        return images if images.ndim == 4 else images[..., None]
+
     def read_labels(self) -> NDArray[Any]:
         count = len(self.images)
         shape = () if self.labels is None else self.labels.shape
@@ -92,6 +97,10 @@ class Stack(Source):
     def read(self, index: int, at_least: Size | None = None) -> Pixels:
         pixels = self.raw(index)
         return pixels if pixels.dtype == np.uint8 else pixels.astype(np.float32) / np.float32(257)
+
+    def arrays(self) -> list[Pixels]:
+        in_numpy = all(isinstance(part.images, np.ndarray) for part in self._parts)
+        return [part.rows() for part in self._parts] if in_numpy else []
 
     @cached_property
     def stated(self) -> Stated:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from cm import limits, storage
 from cm.data import npy
-from cm.data.dataset import Cache, Dataset, Draws, Example, mirrored
+from cm.data.dataset import Cache, Dataset, Draws, Examples, Indices, concatenate, mirrored
 from cm.data.segmentation import patches
 from cm.data.segmentation.patches import Chance
 from cm.data.segmentation.survey import Survey
@@ -47,7 +47,10 @@ class Masks(Dataset):
             "Set TMPDIR to a larger local disk.",
         )
 
-    def example(self, index: int, draws: Draws) -> Example:
+    def examples(self, indices: Indices, draws: Draws, with_x: bool = True) -> Examples:
+        return concatenate(list(map(self._example, indices.tolist(), draws)))
+
+    def _example(self, index: int, draws: Draws) -> Examples:
         number = int(np.searchsorted(self._starts, index, side="right")) - 1
         chance, size = Chance(draws), self._spec.image_size
         both, corner = self._slices(number)[index - self._starts[number]], [0, 0]
@@ -61,7 +64,7 @@ class Masks(Dataset):
         image = patches.as_condition(both[..., :-1], self._spec)
         if self._flips:
             x, image = mirrored(x, draws), mirrored(image, draws)
-        return Example(x, -1, image)
+        return Examples(x[None].astype(np.float32), image=image[None].astype(np.float32))
 
     def _patch(
         self, number: int, both: NDArray[Any], chance: Chance

@@ -1,0 +1,289 @@
+"""Pictures are decoded once, and a batch is the same wherever they come from."""
+
+import errno
+import gc
+import json
+import os
+import shutil
+import sys
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from cm import dist_util, limits, log, rng
+from cm.data import decode, readers
+from cm.data.dataset import shuffled
+from cm.data.encodings import Encodings
+from cm.data.images import Images, find_classes, shrink, survey
+from cm.data.loader import Loader
+from cm.data.options import Data
+from cm.data.sources import open_source
+from cm.flags import Size
+from cm.ranks import devices
+from tests import support
+from tests.support import attempt, folder_of, picture, train
+
+SIZE, SEED, MANY = Size(8, 8), 5, 10**6
+PETS = [f"{kind}/{number}.png" for kind in "ab" for number in range(5)]
+
+
+def images(path="pets", reads=MANY, low_res=0, **flags):
+    source, data = open_source(str(path), "--data_dir"), Data(**flags)
+    classes = find_classes(source, data, False)
+    dataset = Images(source, data, SIZE, survey(source), classes, low_res)
+    dataset.cache_pictures(reads)
+    return dataset
+
+
+def batch_of(dataset, positions=range(3, 40), **options):
+    with closing(Loader(dataset, SEED, torch.device("cpu"), **options)) as loader:
+        return loader.get(positions)
+
+
+def one_by_one(dataset, positions):
+    """What stored runs were trained on, by its definition."""
+    source, data = dataset.source, dataset.data
+    for position, index in zip(positions, shuffled(SEED, len(source), positions), strict=True):
+        draws = np.concatenate([rng.host_uniform(SEED, f"augment {i}", position) for i in range(4)])
+        pixels = decode.fit(source.read(index, SIZE), SIZE, draws if data.random_crop else None)
+        pixels = decode.with_channels(pixels, dataset.channels, "").astype(np.float32)
+        x = (pixels / np.float32(127.5) - 1).transpose(2, 0, 1)
+        yield x[..., ::-1] if data.random_flip and draws[3] < 0.5 else x
+
+
+def caches():
+    return sorted(Path(".cache/cm/pictures").glob("*"))
+
+
+@pytest.fixture(autouse=True)
+def pets():
+    return folder_of("pets", PETS, size=(20, 27))
+
+
+def with_deep(name):
+    """Of 70 pictures, the survey passes over number 11."""
+    folder_of("set", [f"{number:02d}.png" for number in range(70)], size=(9, 12), channels=1)
+    Image.fromarray(np.arange(108, dtype=np.uint16).reshape(9, 12) * 601).save(f"set/{name}")
+    return "set"
+
+
+def arrays(side, dtype=np.uint8):
+    values = np.random.default_rng(0).integers(0, np.iinfo(dtype).max, (9, side, side, 3), dtype)
+    Path("set").mkdir()
+    np.savez("set/part1.npz", values[:4])
+    np.savez("set/part2.npz", values[4:].transpose(0, 3, 1, 2))
+    return "set"
+
+
+@pytest.mark.parametrize(
+    "make, flags, is_cached",
+    [
+        (lambda: "pets", {}, True),
+        (lambda: "pets", {"channels": 1, "low_res": 3}, True),
+        (lambda: "pets", {"random_crop": True}, False),
+        (lambda: shutil.make_archive("pets", "zip", "pets"), {}, True),
+        (lambda: with_deep("00.png"), {}, True),
+        (lambda: with_deep("11.png"), {}, True),
+        (lambda: arrays(8), {}, False),
+        (lambda: arrays(8, np.uint16), {}, True),
+        (lambda: arrays(12), {}, True),
+    ],
+)
+def test_a_batch_is_the_same_from_files_and_from_the_cache(make, flags, is_cached, monkeypatch):
+    monkeypatch.setattr(dist_util, "reader_threads", lambda: 3)
+    path, positions = make(), range(3, 150)
+    for reads in (0, MANY, MANY):
+        dataset = images(path, reads, random_flip=True, **flags)
+        batch, expected = batch_of(dataset, positions), list(one_by_one(dataset, positions))
+        np.testing.assert_array_equal(batch.x, expected, strict=True)
+        assert batch.x.is_contiguous()
+        if dataset.low_res:
+            np.testing.assert_array_equal(batch.image, [shrink(x, Size(3, 3)) for x in expected])
+        assert len(caches()) == (is_cached and reads > 0)
+
+
+def test_cached_pictures_and_fitting_arrays_are_not_read_one_by_one():
+    for dataset in (images(), images(arrays(8), reads=0)):
+        dataset.source.read = None
+        assert dataset.is_mapped() and len(batch_of(dataset).x) == 37
+
+
+def test_an_edit_that_keeps_the_size_and_the_time_is_seen():
+    folder_of("set", ["0.bmp", *(f"{number}.png" for number in range(2, 20)), "1.bmp"], size=(9, 9))
+    before, stat = batch_of(images("set")).x, os.stat("set/1.bmp")
+    picture(99, (9, 9)).save("set/1.bmp")
+    os.utime("set/1.bmp", ns=(stat.st_atime_ns, stat.st_mtime_ns))
+    assert os.stat("set/1.bmp").st_size == stat.st_size
+    after = batch_of(images("set")).x
+    assert not torch.equal(after, before) and torch.equal(after, batch_of(images("set", 0)).x)
+
+
+def test_only_its_owner_can_read_a_cache():
+    images()
+    assert [path.stat().st_mode & 0o777 for path in (*caches(), caches()[0].parent)] == [
+        0o600,
+        0o700,
+    ]
+
+
+def test_unreadable_pictures_are_named_when_their_turn_comes(capsys):
+    Path("pets/a/1.png").write_bytes(b"broken")
+    os.remove("pets/a/2.png")
+    os.symlink("nowhere", "pets/a/2.png")
+    cached, plain = images(), images(reads=0)
+    assert cached.is_mapped() and not capsys.readouterr().err
+    assert torch.equal(*(batch_of(d, skip_unreadable=True).x for d in (cached, plain)))
+    assert capsys.readouterr().err.count("skipping") == 2
+    attempt(data_dir="pets", image_size=8).refused("pets/a/", "--skip_unreadable")
+
+
+def test_each_run_warns_of_colour_among_grey():
+    folder_of("set", [f"{number:02d}.png" for number in range(70)], size=(9, 9), channels=1)
+    picture().save("set/11.png")
+    flags = {"data_dir": "set", "image_size": 8, "global_batch_size": 40, "total_training_steps": 2}
+    for expected in ("decoding 70", "using those cached"):
+        log.state.said.clear()
+        result = train(**flags, training_mode="edm")
+        assert expected in result.out and "11.png is in colour" in result.err
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [{"dry_run": True}, {"cache_encodings": False}, {"total_training_steps": 1}],
+    ids=str,
+)
+def test_some_runs_cache_nothing(flags):
+    result = train(data_dir="pets", image_size=8, training_mode="edm", **flags)
+    assert not Path(".cache/cm/pictures").exists() and "no effect" not in result.out
+
+
+def test_a_run_resumes_exactly_without_its_cache():
+    train(out_dir="whole", data_dir="pets", image_size=8, save_interval=3, random_flip=True)
+    assert caches()
+    train(out_dir=support.copy_step("whole", 3, "resumed"), cache_encodings=False)
+    assert support.difference("whole/model000006.pt", "resumed/model000006.pt") == 0
+
+
+def fail_to_write(_):
+    raise OSError(errno.ENOSPC, "No space left on device")
+
+
+@pytest.mark.parametrize("fault", ["Not a directory", "No space left", "half of", "may take"])
+def test_without_room_pictures_come_from_their_files(fault, monkeypatch, capsys):
+    if fault == "Not a directory":
+        Path(".cache").touch()
+    elif fault == "No space left":
+        monkeypatch.setattr(os, "fsync", fail_to_write)
+    elif fault == "half of":
+        usage = shutil.disk_usage(".")._replace(free=3000)
+        monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+    else:
+        monkeypatch.setattr(limits, "CACHED_PICTURE_BYTES", 1000)
+    dataset = images()
+    np.testing.assert_array_equal(batch_of(dataset).x, list(one_by_one(dataset, range(3, 40))))
+    (notice,) = [line for line in capsys.readouterr().out.splitlines() if "note:" in line]
+    assert fault in notice and not caches()
+
+
+def test_a_whole_cache_serves_from_a_read_only_folder(monkeypatch):
+    expected = batch_of(images()).x
+    monkeypatch.setattr(os, "access", lambda *_: False)  # modes would not stop root
+    assert (dataset := images()).is_mapped() and torch.equal(batch_of(dataset).x, expected)
+
+
+def numbers(key="numbers", encode=lambda items: items, **options):
+    kept = Encodings("pictures", (key,), 10, (100,), **options)
+    kept.fill(lambda items: [np.full(100, item) for item in encode(items)], "making", "rows")
+    assert kept[:][:, -1].tolist() == list(range(10))
+    return kept
+
+
+def test_the_least_recently_used_cache_goes_unless_a_job_uses_it():
+    live, old, revived = (numbers(key, most_bytes=13_000) for key in "abc")
+    for age, kept in enumerate((old, revived, live)):
+        os.utime(kept.path, (100 - age, 100 - age))
+    survivors = {live.path, revived.path}
+    del old, revived, kept
+    numbers("c", most_bytes=13_000)
+    gc.collect()
+    survivors.add(numbers("d", most_bytes=13_000).path)
+    assert {str(path.absolute()) for path in caches()} == survivors
+
+
+def test_a_fill_goes_on_where_it_stopped_and_beside_another():
+    made = []
+
+    def until_six(items):
+        if 6 in items:
+            raise KeyboardInterrupt
+        return items
+
+    def overtaken(items):
+        made.extend(items)
+        numbers()
+        return items
+
+    with pytest.raises(KeyboardInterrupt):
+        numbers(encode=until_six)
+    numbers(encode=overtaken)
+    assert made == [6, 7, 8, 9]
+    numbers(encode=None)
+    os.truncate(caches()[0], 1000)
+    numbers(encode=lambda items: made.extend(items) or items)
+    assert made[4:] == list(range(10))
+
+
+ON_RANKS = """
+import json, os, torch
+from cm import dist_util
+from cm.data import encodings
+from cm.data.images import Images
+from tests.data.test_caches import batch_of, images
+
+dist_util.setup_dist()
+rank, report, decode = dist_util.rank(), [], Images._decode
+encodings._SENT_AT_ONCE = 1
+for homes in ("aaa", "bbc", "aad", ["e", "e", "pets/a/0.png"]):
+    os.environ["XDG_CACHE_HOME"], decoded = homes[rank], []
+    Images._decode = lambda self, index: decoded.append(index) or decode(self, index)
+    dataset = images()
+    count = len(decoded)
+    assert torch.equal(batch_of(dataset).x, batch_of(images(reads=0)).x)
+    report.append(dist_util.all_gather([count, dataset.is_mapped()]))
+if rank == 0:
+    print(json.dumps(report))
+"""
+
+
+def test_the_ranks_share_the_decoding_with_or_without_a_shared_disk():
+    result = support.launch([sys.executable, "-c", ON_RANKS], 3).ok()
+    *shared, one_without_room = json.loads(result.out[result.out.index("[[") :].splitlines()[0])
+    assert shared == [[[4, True], [4, True], [2, True]]] * 3
+    assert one_without_room == [[0, False]] * 3
+    assert [len(os.listdir(f"{home}/cm/pictures")) for home in "abcd"] == [1] * 4
+
+
+@pytest.mark.parametrize(
+    "device, cores, seconds, warns",
+    [
+        ("cuda", {0}, 0, True),
+        ("cuda", {0}, 1e9, False),
+        ("cuda", {0, 1}, 0, False),
+        ("cpu", {0}, 0, False),
+    ],
+)
+def test_a_gpu_rank_that_decodes_for_long_on_one_core_says_so_once(
+    device, cores, seconds, warns, monkeypatch, capsys
+):
+    for name, value in {"RANK": "0", "SIZE": "1", "LOCAL_RANK": "0"}.items():
+        monkeypatch.setenv(f"OMPI_COMM_WORLD_{name}", value)
+    monkeypatch.setattr(dist_util.job, "device", torch.device(device))
+    monkeypatch.setattr(devices, "cores", lambda: cores)
+    monkeypatch.setattr(os, "cpu_count", lambda: 8)
+    monkeypatch.setattr(readers, "_PATIENCE_SECONDS", seconds)
+    images()
+    assert capsys.readouterr().err.count("--bind-to none") == warns
