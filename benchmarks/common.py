@@ -27,9 +27,9 @@ from cm.planning.facts import TrainCommand
 from cm.planning.options import GROUPS
 from cm.planning.settings import Settings
 from cm.training import build, logs
-from cm.training.learner import Learner
 from cm.training.monitors import Monitors
 from cm.training.run import prepare
+from cm.training.state import TrainState
 from cm.training.trainer import Trainer
 
 _SHARED = {"resblock_updown": True, "patch_size": 1, "microbatch": -1}
@@ -87,7 +87,7 @@ def noise_images(path: Path, count: int, size: int) -> Path:
 @contextlib.contextmanager
 def live_trainer(
     stage: int = 0, **values: Any
-) -> Iterator[tuple[Callable[[], object], Learner, Trainer]]:
+) -> Iterator[tuple[Callable[[], object], TrainState, Trainer]]:
     """The real trainer on noise images, with a function that makes one whole step."""
     with TemporaryDirectory() as folder, log.copied_to(print_notice, stdout=False):
         fixed = {"training_mode": "edm", "total_training_steps": 10**6, "save_interval": -1}
@@ -101,9 +101,9 @@ def live_trainer(
         with logs.opened(folder, ["log", "csv"], 0, [], {}) as run_log:
             trainer = Trainer(plan, materials, start, run_log, Monitors(plan, materials))
             model = build.first_model(plan, materials, start, device)
-            learner = trainer.learner(plan.stages[stage], 0, model, {})
+            state = trainer.begin_stage(plan.stages[stage], 0, model, {})
             with contextlib.closing(trainer.loader()) as loader:
-                yield lambda: trainer.advance(learner, 0, loader), learner, trainer
+                yield lambda: trainer.advance(state, 0, loader), state, trainer
 
 
 def seconds(work: Callable[[], object], repeats: int = 1) -> float:

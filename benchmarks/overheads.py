@@ -52,17 +52,21 @@ def ranks(folder: Path) -> None:
 
 
 def saving(folder: Path) -> None:
-    with common.live_trainer(**common.CASES["standard"]) as (step, learner, trainer):
+    with common.live_trainer(**common.CASES["standard"]) as (step, state, trainer):
         step()
-        moments = [t for state in learner.of_model.optimizer.state.values() for t in state.values()]
-        weights = list(learner.placement.params.values()) * (1 + len(learner.averages.start_shares))
-        state = {str(i): tensor for i, tensor in enumerate(moments + weights)}
+        moments = [t for its in state.model_phase.optimizer_state().values() for t in its.values()]
+        weights = list(state.parallel.params.values()) * (1 + len(state.ema.start_shares))
+        tensors = {str(i): tensor for i, tensor in enumerate(moments + weights)}
         rows = []
         for _ in range(7):
             trainer.step += 1  # or the last save would have to be moved aside
-            stall = common.seconds(lambda: trainer._save(learner, 0, must=True))
+            stall = common.seconds(lambda: trainer._save(state, 0, must=True))
             rows.append(
-                (stall, common.seconds(trainer._saver.wait), common.seconds(lambda: on_host(state)))
+                (
+                    stall,
+                    common.seconds(trainer._saver.wait),
+                    common.seconds(lambda: on_host(tensors)),
+                )
             )
     stall, write, copy = (1e3 * statistics.median(column) for column in zip(*rows, strict=True))
     common.report(what="saving", stall_ms=stall, copy_of_state_ms=copy, background_write_ms=write)

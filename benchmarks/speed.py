@@ -158,8 +158,8 @@ def main() -> None:
     modes = {"eager": [""], "compiled": [compiled], "both": ["", compiled]}[args.peers]
     race = partial(compare, dtype=dtype, rounds=args.rounds)
 
-    with common.live_trainer(**case) as (step, learner, _):
-        model, spec = learner.objective.model, learner.objective.model.spec
+    with common.live_trainer(**case) as (step, state, _):
+        model, spec = state.objective.model, state.objective.model.spec
         x, sigma = torch.randn(batch, *spec.shape, device=device), torch.ones(batch, device=device)
         with torch.device("meta"), FlopCounterMode(display=False) as counter:
             Model(spec)(x.to("meta"), sigma.to("meta"))

@@ -97,7 +97,8 @@ def from_rank0(work: Callable[[], T]) -> T:
         def persistent_id(self, obj: Any) -> Any:
             if not isinstance(obj, Tensor):
                 return None
-            tensors.append(obj.detach().contiguous())
+            # On the host, or rank 0 would send through NCCL while the others wait in gloo.
+            tensors.append(obj.detach().cpu().contiguous())
             return tuple(obj.shape), obj.dtype
 
     class Unpacker(pickle.Unpickler):
@@ -152,17 +153,31 @@ def all_gather(value: T) -> list[T]:
     return values
 
 
-def total(tensor: Tensor) -> Tensor:
+def all_reduce(tensor: Tensor) -> Tensor:
     """Sum over the ranks, in place. A CPU tensor goes through gloo and stalls no GPU."""
     if world_size() > 1:
         dist.all_reduce(tensor, group=_group_for(tensor))
     return tensor
 
 
-def share_rows(rows: Tensor) -> None:
-    """Fill each row of [ranks, N] with that of the rank whose number it has, in place."""
+def reduce_scatter(flat: Tensor) -> None:
+    """`flat` has an equal chunk for each rank. This rank's becomes its sum over the ranks."""
     if world_size() > 1:
-        dist.all_gather(list(rows), rows[rank()].clone(), group=_group_for(rows))
+        # torch 2.13 has new names for these two collectives, and warns of the old ones.
+        run = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+        run(flat.view(world_size(), -1)[rank()], flat, group=_group_for(flat))
+
+
+def all_gather_into(flat: Tensor) -> None:
+    """`flat` has an equal chunk for each rank. Each is filled with that rank's, in place."""
+    if world_size() > 1:
+        run = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+        run(flat, flat.view(world_size(), -1)[rank()], group=_group_for(flat))
+
+
+def all_to_all(target: Tensor, source: Tensor, received: list[int], sent: list[int]) -> None:
+    """Each rank r gets `sent[r]` values of `source`, and gives `received[r]` for `target`."""
+    dist.all_to_all_single(target, source, received, sent, group=_group_for(source))
 
 
 def _group_for(tensor: Tensor) -> dist.ProcessGroup | None:

@@ -45,18 +45,21 @@ def first_line(error: BaseException) -> str:
     return lines[0][:300] if lines else type(error).__name__
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """On the host, on a GPU, or inside one of CUDA's libraries."""
+    signs = "out of memory|can't allocate memory|_ALLOC(ATION)?_FAILED"
+    return isinstance(error, MemoryError) or bool(re.search(signs, str(error)))
+
+
 def explain(error: BaseException) -> str:
     """A message where the user can mend the cause; a traceback only for a fault of cm's."""
     if isinstance(error, UserError):
         return f"error: {error}"
-    if isinstance(error, MemoryError) or re.search(
-        "out of memory|can't allocate memory", str(error)
-    ):
+    if is_out_of_memory(error):
         gist = re.split("(?<=B)[.] ", first_line(error))[0]
         return (
-            f"error: Out of memory ({gist}). In training, use "
-            "--microbatch auto, --low_memory True, --use_checkpoint True or --shard_state True, "
-            "and --dry_run to plan; in sampling, a lower --batch_size."
+            f"error: Out of memory ({gist}). In training, use a lower --microbatch, --low_memory "
+            "True or --shard_model True, and --dry_run to plan; in sampling, a lower --batch_size."
         )
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
         return f"error: {error.strerror}. Free some space, then run the same command again."

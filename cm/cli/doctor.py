@@ -50,7 +50,7 @@ def run(settings: Settings) -> None:
     if ranks > 1:
         values, began = torch.ones(2**22, device=device), time.monotonic()
         with timeouts.deadline("A sum of 16 MB over the ranks"):
-            right = bool((dist_util.total(values) == ranks).all())
+            right = bool((dist_util.all_reduce(values) == ranks).all())
         if not right:
             raise UserError("A sum over the ranks came out wrong. Try NCCL_P2P_DISABLE=1.")
         log.say(

@@ -189,6 +189,10 @@ class Model(nn.Module):
     def blocks(self) -> list[nn.Module]:
         return self._driver.blocks(self.net)
 
+    def after_update(self) -> None:
+        """What the network does to its weights after the optimiser, such as EDM2's normalising."""
+        self._driver.after_update(self.net)
+
     def half_layers(self) -> list[Casting]:
         """The layers that cast their weights to the compute type."""
         return [] if self.compute_type == torch.float32 else self._driver.half_layers(self.net)

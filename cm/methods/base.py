@@ -16,7 +16,7 @@ from cm.diffusion.options import Spec
 from cm.diffusion.preconditioners import per_image
 from cm.flags import Options
 from cm.networks.layers import Dropout
-from cm.rng import Rng
+from cm.rng import Rng, upload
 
 
 @dataclass(frozen=True)
@@ -94,18 +94,27 @@ class Scheduled(Objective):
     Its `forward` then does the same in every step, and can be compiled or replayed.
     """
 
-    fed: Mapping[str, Tensor] | None = None
-    """The learner keeps the current step's numbers here."""
+    _numbers: Mapping[str, Tensor] | None = None
 
     def schedule(self, step: int) -> Numbers:
         """Each has the same shape in every step."""
         return {}
 
+    def set_step(self, step: int) -> None:
+        """Write a step's numbers into the tensors that `numbers` gives from now on."""
+        fresh = self._upload(step)
+        self._numbers = self._numbers or fresh
+        for name, tensor in self._numbers.items():
+            tensor.copy_(fresh[name])
+
     def numbers(self, step: int) -> Mapping[str, Tensor]:
-        if self.fed is not None:
-            return self.fed
-        found = self.schedule(step).items()
-        return {n: torch.tensor(v, dtype=torch.float32, device=self.model.device) for n, v in found}
+        return self._upload(step) if self._numbers is None else self._numbers
+
+    def _upload(self, step: int) -> Mapping[str, Tensor]:
+        return {
+            name: upload(torch.tensor(value, dtype=torch.float32), self.model.device)
+            for name, value in self.schedule(step).items()
+        }
 
 
 Helpers = Mapping[str, Model]

@@ -77,13 +77,7 @@ class Consistency(Taught):
         if self.target is None:
             return
         mine, live = (list(map(own_part, m.parameters())) for m in (self.target, self.model))
-        share = self.numbers(step)["target_share"]
-        if self.model.few_launches:  # with a tensor for its weight, lerp launches one for each
-            moves = torch._foreach_sub(live, mine)
-            torch._foreach_mul_(moves, share)
-            torch._foreach_add_(mine, moves)
-        else:
-            torch._foreach_lerp_(mine, live, [share] * len(mine))
+        torch._foreach_lerp_(mine, live, float(self.schedule(step)["target_share"]))
 
 
 def quantile(sigma: Tensor) -> Tensor:

@@ -135,7 +135,7 @@ class Driver:
         return None
 
     def after_update(self, net: nn.Module) -> None:
-        """Called on every rank once the optimiser has moved the weights."""
+        """Called once the optimiser has moved the weights that this rank owns."""
 
     def compile(self, net: nn.Module) -> None:
         net.compile()

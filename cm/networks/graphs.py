@@ -1,48 +1,77 @@
 """CUDA graphs. A replay launches all of a recorded function's kernels at once, without Python."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from cm import log
-from cm.errors import first_line
+from cm.errors import UserError, first_line
 from cm.networks.options import Runtime
 
-Work = Callable[[], None]
-_EAGER_CALLS = 2  # a recording costs about three calls, which a short job would not win back
-
-
-def can_record(device: torch.device) -> bool:
-    return device.type == "cuda"
+T = TypeVar("T")
+_EAGER_CALLS = 2  # a capture costs about three calls, which a short job would not win back
 
 
 def wanted(runtime: Runtime, device: torch.device) -> bool:
-    return runtime.graphs == "True" and can_record(device)
+    return runtime.graphs == "True" and device.type == "cuda"
 
 
 class Recorder:
-    """Its graphs share their memory, so they must be replayed in the order of their recording."""
+    """One stream and one pool of memory for several graphs, which then take the largest's memory.
+
+    A replay may overwrite another graph's results, so copy those before the next one.
+    """
 
     def __init__(self) -> None:
-        self._pool = torch.cuda.graph_pool_handle()
+        self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
 
-    def record(self, work: Work) -> Work:
-        """Returns the replay. `work` is also run, so the caller must undo what it changes."""
-        side = torch.cuda.Stream()  # libraries set themselves up anew for each stream
-        side.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(side):
-            work()
-        torch.cuda.current_stream().wait_stream(side)
-        graph = torch.cuda.CUDAGraph()
-        # The loader's thread pins memory meanwhile, which must not spoil the recording.
-        with torch.cuda.graph(graph, self._pool, side, capture_error_mode="thread_local"):
-            work()
-        return graph.replay
+    @contextmanager
+    def warming_up(self) -> Iterator[None]:
+        """Run the work in here before its capture: libraries set themselves up for each stream."""
+        self._stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._stream):
+            yield
+        torch.cuda.current_stream().wait_stream(self._stream)
+
+    def capture(self, work: Callable[[], T]) -> tuple[torch.cuda.CUDAGraph, T]:
+        """The graph, and the tensors that its replays fill. Nothing is computed yet.
+
+        After a RuntimeError the caller may go on without graphs, but not after a UserError.
+        """
+        graph, fault = torch.cuda.CUDAGraph(), ""
+        # The loader's thread pins memory meanwhile, which must not spoil the capture.
+        capturing = torch.cuda.graph(
+            graph, self._pool, self._stream, capture_error_mode="thread_local"
+        )
+        try:
+            # The outer context restores the stream, which a spoilt capture does not.
+            with torch.cuda.stream(self._stream), capturing:
+                try:
+                    result = work()
+                except RuntimeError as error:
+                    fault = first_line(error)
+        except RuntimeError as error:  # torch's allocator and generator may still be capturing
+            raise UserError(
+                f"CUDA could not capture a graph ({fault or first_line(error)}), and cannot go on "
+                "after that. Run the same command with --graphs False."
+            ) from error
+        if fault:
+            raise RuntimeError(fault)
+        return graph, result
 
 
 def fall_back(reason: str) -> None:
     log.notice(f"running without CUDA graphs, because {reason}.")
+
+
+def agree(replayed: Tensor, eager: Tensor, allowed: float) -> bool:
+    """Whether they are finite in the same places, and there at most `allowed` apart in norm."""
+    finite = eager.isfinite()
+    distance = (replayed - eager)[finite].norm()
+    return torch.equal(finite, replayed.isfinite()) and bool(distance <= allowed)
 
 
 class ReplayedCall:
@@ -54,20 +83,16 @@ class ReplayedCall:
     def __init__(self, function: Callable[..., Tensor]) -> None:
         self._function, self._calls, self._failed = function, 0, False
         self._inputs: dict[str, Tensor] = {}
-        self._outputs: list[Tensor] = []
-        self._replay: Work | None = None
+        self._captured: tuple[torch.cuda.CUDAGraph, Tensor] | None = None
 
     def __call__(self, inputs: Mapping[str, Tensor]) -> Tensor:
-        rows = len(next(iter(inputs.values())))
         self._inputs = self._inputs or {name: tensor.clone() for name, tensor in inputs.items()}
         if self._failed or not self._fits(inputs):
             return self._function(**inputs)
         self._calls += 1
         if self._calls <= _EAGER_CALLS:
             return self._function(**inputs)
-        if self._replay is None:
-            return self._recorded_and_checked(inputs, rows)
-        return self._replayed(inputs, rows)
+        return self._replay(inputs) if self._captured else self._capture_and_check(inputs)
 
     def _fits(self, inputs: Mapping[str, Tensor]) -> bool:
         return inputs.keys() == self._inputs.keys() and all(
@@ -75,27 +100,27 @@ class ReplayedCall:
             for new, old in ((inputs[name], old) for name, old in self._inputs.items())
         )
 
-    def _replayed(self, inputs: Mapping[str, Tensor], rows: int) -> Tensor:
-        assert self._replay is not None
+    def _replay(self, inputs: Mapping[str, Tensor]) -> Tensor:
+        assert self._captured is not None
+        (graph, output), rows = self._captured, len(next(iter(inputs.values())))
         for name, tensor in inputs.items():
             self._inputs[name][:rows].copy_(tensor)
-        self._replay()
-        return self._outputs[0][:rows].clone()
+        graph.replay()
+        return output[:rows].clone()
 
-    def _recorded_and_checked(self, inputs: Mapping[str, Tensor], rows: int) -> Tensor:
-        """It is recorded on the first call's inputs, so the check sees any that got baked in."""
-
-        def work() -> None:
-            self._outputs[:] = [self._function(**self._inputs)]
-
-        eager, fault = self._function(**inputs), ""
+    def _capture_and_check(self, inputs: Mapping[str, Tensor]) -> Tensor:
+        """The capture sees the first call's inputs, so the check finds any that got baked in."""
+        eager, recorder, fault = self._function(**inputs), Recorder(), ""
+        with recorder.warming_up():
+            self._function(**self._inputs)
         try:
-            self._replay = Recorder().record(work)
-            if (self._replayed(inputs, rows) - eager).norm() > 0.02 * eager.norm():
+            self._captured = recorder.capture(lambda: self._function(**self._inputs))
+            size = float(eager.nan_to_num(0, 0, 0).norm())
+            if not agree(self._replay(inputs), eager, 0.02 * size):
                 fault = "a replayed call differs from an eager one"
         except RuntimeError as error:
-            fault = f"recording failed ({first_line(error)})"
+            fault = f"the capture failed ({first_line(error)})"
         if fault:
-            self._failed, self._replay, self._outputs = True, None, []
+            self._failed, self._captured = True, None
             fall_back(fault)
         return eager

@@ -36,7 +36,7 @@ class Run:
         -1, "images on each rank, in place of --global_batch_size", low=-1, high=limits.BATCH
     )
     microbatch: str = flag(
-        "-1", "images in one pass; -1: the rank's share; auto: the most that fit"
+        "-1", "images in one pass; -1: the rank's share; auto: the fewest passes that fit"
     )
     init_from: str = flag("", "fine-tune this model, with a fresh optimiser and step count")
     resume_checkpoint: str = flag(
@@ -97,9 +97,9 @@ class Optimization:
         False, "averages on the host, frozen networks in half precision, and --use_checkpoint"
     )
     half_moments: bool = flag(False, "keep Adam's moments in bfloat16, to save memory", since=2)
-    shard_state: bool = flag(False, "split all of the optimiser's state over the ranks")
+    shard_state: bool = flag(False, "no effect: the optimiser's state is always split")
     shard_model: bool = flag(
-        False, "split the weights and gradients too, with torch's FSDP2", since=2
+        False, "split the weights and gradients over the ranks, with torch's FSDP2", since=2
     )
 
 

@@ -72,6 +72,9 @@ class TrainPlan:
     def total(self) -> int:
         return sum(stage.steps for stage in self.stages)
 
+    def is_sharded(self, ranks: int) -> bool:
+        return self.optimization.shard_model and ranks > 1
+
     def batch(self, stage: Stage) -> int:
         return max(1, self.run.global_batch_size // stage.passes)
 
@@ -204,8 +207,8 @@ def _usage(
         .without(
             ["network"], "with a network from outside cm", when=not NETWORKS[spec.network].offered
         )
-        .without(["shard_state"], "beside --shard_model True", when=settings["shard_model"])
-        .without(["shard_state", "shard_model"], "on one rank", when=facts.ranks == 1)
+        .without(["shard_state"], "since the optimiser's state is always split over the ranks")
+        .without(["shard_model"], "on one rank", when=facts.ranks == 1)
         .without(["fp16_scale_growth"], "outside fp16", when=not may_be_fp16)
         .without(["lr_decay"], "on a run without an end", when=not settings["total_training_steps"])
         .without(["use_checkpoint"], "beside --low_memory True", when=settings["low_memory"])

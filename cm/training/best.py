@@ -12,7 +12,7 @@ from cm.checkpoints import run_folder, weights
 from cm.checkpoints.weights import Weights
 from cm.errors import check_version
 from cm.purposes import Purpose
-from cm.training.learner import Learner
+from cm.training.state import TrainState
 
 FORMAT_VERSION = 1
 
@@ -26,11 +26,11 @@ class Score(NamedTuple):
     rises: bool = False
 
 
-def keep_if_best(learner: Learner, step: int, score: Score, folder: str) -> None:
+def keep_if_best(state: TrainState, step: int, score: Score, folder: str) -> None:
     """All ranks must call. Stages are not compared: a teacher's steps would beat its student's."""
-    model = learner.objective.model
-    with learner.averages.applied():
-        tensors = learner.placement.weights_of(model)
+    model = state.objective.model
+    with state.ema.applied():
+        tensors = state.parallel.gather_state_dict(model)
     if dist_util.rank():
         return
     path, figures = storage.join(folder, "best.json"), {"step": step, score.name: score.value}
@@ -38,18 +38,18 @@ def keep_if_best(learner: Learner, step: int, score: Score, folder: str) -> None
     best = records.read(text, path, {score.name: float}, mend="Remove it.") if text else {}
     check_version(path, best.get("format_version", 1), FORMAT_VERSION)
     comparable, better = score.setting.items() <= best.items(), True
-    if comparable and best.get("stage") == learner.stage.name:
+    if comparable and best.get("stage") == state.stage.name:
         better = score.value > best[score.name] if score.rises else score.value < best[score.name]
     if better:
         if not comparable and storage.exists(storage.join(folder, "best.pt")):
             names = ["best.pt", "best.json"] if best else ["best.pt"]
             run_folder.set_aside(folder, names, "cannot be compared with the new scores")
-        for stage in learner.plan.stages:
-            if comparable and best.get("stage") == stage.name != learner.stage.name:
+        for stage in state.plan.stages:
+            if comparable and best.get("stage") == stage.name != state.stage.name:
                 _keep_for(stage.name, folder)
         found = Weights(model.spec, tensors, notes=figures)
         weights.save(found.packed(), storage.join(folder, "best.pt"))
-        record = {"format_version": FORMAT_VERSION, **figures, "stage": learner.stage.name}
+        record = {"format_version": FORMAT_VERSION, **figures, "stage": state.stage.name}
         storage.write(path, json.dumps({**record, **score.setting}, indent=2).encode())
     kept = ", the best so far; kept as best.pt" if better else ""
     log.say(f"step {step}: {score.name} {score.value:.4g}{kept}")

@@ -1,4 +1,4 @@
-"""Moving averages of the weights: on the device or the host, and split over the ranks."""
+"""Exponential moving averages of the weights. Each rank keeps those of the weights that it owns."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -12,7 +12,7 @@ from torch import Tensor
 from cm import dist_util
 from cm.checkpoints import power_ema
 from cm.checkpoints.weights import IMMATURE
-from cm.training.placement import Placement
+from cm.training.parallel import Parallel
 
 
 def decay(rate: str, count: int) -> float:
@@ -22,82 +22,95 @@ def decay(rate: str, count: int) -> float:
     return float((1 - 1 / count) ** (power_ema.exponent(power_ema.width(rate)) + 1))
 
 
-class Averages:
-    """`start_shares` say how much of each average is still its stage's first weights."""
+class Ema:
+    """One average for each rate. With `offload`, a GPU's are kept and updated on the host.
 
-    def __init__(self, placement: Placement, rates: Sequence[str], host: bool) -> None:
-        self._placement, self._live = placement, placement.averaged
-        self._host = host and dist_util.dev().type == "cuda"
-        self.copies = {
-            rate: [part.to("cpu" if self._host else part.device, copy=True) for part in self._live]
-            for rate in rates
-        }
+    `start_shares` say how much of each average is still its stage's first weights.
+    """
+
+    def __init__(self, parallel: Parallel, rates: Sequence[str], offload: bool) -> None:
+        self._parallel, self._live, device = parallel, parallel.net_shard, dist_util.dev()
+        self._offload = offload and device.type == "cuda" and bool(rates)
+        home = torch.device("cpu") if self._offload else device
+        self.averages = {rate: [part.to(home, copy=True) for part in self._live] for rate in rates}
         self.start_shares = dict.fromkeys(rates, 1.0)
+        self._decays = dict.fromkeys(rates, 0.0)
+        self._blends = {rate: torch.zeros((), device=device) for rate in rates}
         self._pending: Future[None] | None = None
-        if self._host:
+        if self._offload:
             self._inbox = [torch.empty_like(p, device="cpu", pin_memory=True) for p in self._live]
+            self._stream = torch.cuda.Stream(device)
             # A new thread would otherwise use GPU 0.
-            self._thread = ThreadPoolExecutor(
-                1, "cm-average", torch.cuda.set_device, (dist_util.dev(),)
-            )
+            self._thread = ThreadPoolExecutor(1, "cm-ema", torch.cuda.set_device, (device,))
 
-    def shares(self, count: int) -> dict[str, float]:
-        """By rate, the new weights' share in update number `count`."""
-        return {rate: 1 - decay(rate, count) for rate in self.copies}
+    def set_count(self, count: int) -> None:
+        """The number of the coming update, from 1."""
+        self._decays = {rate: decay(rate, count) for rate in self.averages}
+        for rate, blend in self._blends.items():
+            blend.fill_(1 - self._decays[rate])
 
-    def blend(self, shares: Mapping[str, Tensor]) -> None:
+    def update(self) -> None:
         """The part of an update that is made on the device."""
-        if not self._host:
-            self._blend(self._live, shares)
+        if not self._offload:
+            self._blend(self._live, self._blends)
 
-    def after_update(self, count: int) -> None:
-        """The part that is made on the host."""
-        self.start_shares = {r: share * decay(r, count) for r, share in self.start_shares.items()}
-        if not (self._host and self.copies):
+    def after_step(self) -> None:
+        """The part that is made on the host, while the GPU goes on to the next step's passes."""
+        self.start_shares = {r: share * self._decays[r] for r, share in self.start_shares.items()}
+        if not self._offload:
             return
-        self._wait()  # the host blends one step's weights while the GPU computes the next
-        for staged, part in zip(self._inbox, self._live, strict=True):
-            staged.copy_(part, non_blocking=True)
-        arrived = torch.cuda.current_stream().record_event()
+        self._join()
+        self._stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._stream):
+            for staged, part in zip(self._inbox, self._live, strict=True):
+                staged.copy_(part, non_blocking=True)
+        arrived, blends = self._stream.record_event(), {r: 1 - d for r, d in self._decays.items()}
 
         def blend() -> None:
             arrived.synchronize()
-            self._blend(self._inbox, self.shares(count))
+            self._blend(self._inbox, blends)
 
         self._pending = self._thread.submit(blend)
 
-    def _blend(self, live: list[Tensor], shares: Mapping[str, Any]) -> None:
-        for rate, copies in self.copies.items():
-            for copy, part in zip(copies, live, strict=True):
-                copy.lerp_(part, shares[rate])
+    def wait_for_offload(self) -> None:
+        """Keep the GPU from changing weights that are still on their way to the host."""
+        if self._offload:
+            torch.cuda.current_stream().wait_stream(self._stream)
 
-    def _wait(self) -> None:
+    def _blend(self, live: list[Tensor], blends: Mapping[str, Any]) -> None:
+        for rate, averages in self.averages.items():
+            for average, part in zip(averages, live, strict=True):
+                average.lerp_(part, blends[rate])
+
+    def _join(self) -> None:
         if self._pending is not None:
             self._pending.result()
 
     def _names(self) -> dict[str, str]:
-        """From the keys of the network's state dict to the placement's. Tied weights share one."""
-        known = {id(param): name for name, param in self._placement.params.items()}
-        params = self._placement.objective.model.net.named_parameters(remove_duplicate=False)
+        """From the keys of the network's state dict to the objective's. Tied weights share one."""
+        known = {id(param): name for name, param in self._parallel.params.items()}
+        params = self._parallel.objective.model.net.named_parameters(remove_duplicate=False)
         return {key: known[id(param)] for key, param in params if id(param) in known}
 
     def load(self, rate: str, tensors: Mapping[str, Tensor], start_share: float) -> None:
         """Only rank 0 needs to have the `tensors`. All ranks must call."""
         self.start_shares[rate] = start_share
-        mine = self._placement.by_name(self.copies[rate])
+        mine = self._parallel.name_net_shard(self.averages[rate])
         for key, name in self._names().items():
             whole = dist_util.from_rank0(partial(tensors.__getitem__, key))
             if name in mine:
-                mine[name].copy_(self._placement.part(name, whole))
+                mine[name].copy_(self._parallel.shard_tensor(name, whole))
 
-    def gathered(self) -> dict[str, dict[str, Any]]:
-        """Host copies by rate, on rank 0. All ranks must call."""
-        self._wait()
-        names, found = self._names(), {}
-        for rate, copies in self.copies.items():
-            mine = self._placement.by_name(copies)
-            found[rate] = {k: self._placement.whole(n, mine.get(n)) for k, n in names.items()}
-        return found
+    def gather(self) -> dict[str, dict[str, Any]]:
+        """State dicts by rate, on rank 0's host. All ranks must call."""
+        self._join()
+        names, states = self._names(), {}
+        for rate, averages in self.averages.items():
+            mine = self._parallel.name_net_shard(averages)
+            states[rate] = {
+                k: self._parallel.gather_tensor(n, mine.get(n)) for k, n in names.items()
+            }
+        return states
 
     @contextmanager
     def applied(self) -> Iterator[None]:
@@ -106,13 +119,13 @@ class Averages:
         if not mature:
             yield
             return
-        self._wait()
+        self._join()
         backup = [part.to("cpu", copy=True) for part in self._live]
-        self._show(self.copies[mature[0]])
+        self._show(self.averages[mature[0]])
         yield  # after a fault the run ends, and the other ranks may not be there for a collective
         self._show(backup)
 
     def _show(self, parts: Sequence[Tensor]) -> None:
         for live, part in zip(self._live, parts, strict=True):
             live.copy_(part)
-        self._placement.spread_averaged()
+        self._parallel.gather_weights()

@@ -16,20 +16,25 @@ from torch.utils.flop_counter import FlopCounterMode
 from cm import dist_util, log
 from cm.data.dataset import Batch
 from cm.diffusion.condition import Condition
+from cm.diffusion.half_weights import HalfWeights
 from cm.diffusion.model import Model
 from cm.diffusion.options import Spec
 from cm.diffusion.text import TextEncoder
+from cm.generation.over_ranks import default_batch
+from cm.methods import phases
 from cm.methods.base import Stage
+from cm.networks import graphs
 from cm.planning.train_plan import FOREVER, TrainPlan
 from cm.rng import Rng
-from cm.training import build, equipment, phases
-from cm.training.half_weights import HalfWeights
+from cm.training import build, optim
 from cm.training.materials import Materials
+from cm.training.state import saves_launches, split_evenly
 
 _USABLE = 0.8  # the rest is for the allocator's gaps, the libraries' workspaces and the context
 # The compiler doesn't use the fused norm. This is what a U-Net without it saves, at the most.
 _COMPILED = 2.5
 _META = torch.device("meta")
+_PARTS = ("weights", "gradients", "optimizer", "averages", "activations", "graphs")
 
 
 @dataclass(frozen=True)
@@ -42,11 +47,12 @@ class Estimate:
     optimizer: int
     averages: int
     activations: int
+    graphs: int
     flops: int
 
     @property
     def peak(self) -> int:
-        return self.weights + self.gradients + self.optimizer + self.averages + self.activations
+        return sum(getattr(self, part) for part in _PARTS)
 
 
 class _Watermark(TorchDispatchMode):
@@ -85,28 +91,40 @@ def estimate(
     helpers = {role: ghost(its).requires_grad_(False) for role, its in plan.helpers.items()}
     objective = build.objective(plan, stage, ghost(spec), helpers, device)
     params = [p for p in objective.parameters() if p.requires_grad]
-    quick = equipment.saves_launches(plan, objective, ranks)
-    half = HalfWeights(objective, enabled=quick)
+    quick = saves_launches(plan, objective, ranks)
+    half = HalfWeights(phases.models(objective).values() if quick else (), ())
     for param in () if quick else params:
         param.grad = torch.empty_like(param)
     batch = _ghost_batch(spec, materials.data.dataset.probe, microbatch)
     rng, activations, flops = Rng(0, range(microbatch), _META), 0, 0.0
     for phase, trained in phases.parameters(objective).items():
         # A pass's own gradients count among the activations.
-        alone = phases.training_only(trained, objective, half)
+        alone = phases.without_gradients(phases.other_params(objective, trained, half))
         with (
             FlopCounterMode(display=False) as counter,
             _Watermark() as watermark,
             alone,
-            half.in_use(),
+            half.in_use(refresh=False),
         ):
-            phases.terms(objective, phase, batch, rng, 0)["loss"].sum().backward()
+            phases.compute_terms(objective, phase, batch, rng, 0)["loss"].sum().backward()
         activations = max(activations, watermark.peak)
+        # A later microbatch's gradients are widened to fp32 before they are added.
+        if quick and microbatch * ranks < plan.batch(stage):
+            activations = max(activations, 2 * _bytes(list(trained.values())))
         flops += counter.get_total_flops() * phase.updates_through(stage.steps - 1) / stage.steps
-    size, single = _bytes(params), _bytes(equipment.matrices(plan, objective))
+    beside_pool = 0
+    if quick and graphs.wanted(plan.runtime, device):
+        # The graphs keep the activations' memory, so previews and validation need their own.
+        count = max(microbatch, 2 * default_batch(spec, device))  # guidance doubles a batch
+        batch = _ghost_batch(spec, materials.data.dataset.probe, count)
+        with torch.no_grad(), _Watermark() as watermark:
+            cond, sigma = batch.cond, batch.x.new_empty(count)
+            objective.model.raw(batch.x, sigma, cond.y, cond.image, **cond.keywords)
+        beside_pool = watermark.peak
+    size, single = _bytes(params), _bytes(optim.muon_matrices(plan, objective))
     weights = _bytes([*objective.parameters(), *objective.buffers(), *half.copies.values()])
     gradients, adam = size, (1 if options.half_moments else 2) * (size - single)
-    if equipment.is_sharded(plan, ranks):
+    if plan.is_sharded(ranks):
         whole = _gathered_at_once(objective.model)
         weights, gradients = weights // ranks + whole, gradients // ranks + whole
     averaged = _bytes([param for param in objective.model.parameters() if param.requires_grad])
@@ -116,11 +134,10 @@ def estimate(
         parameters=sum(p.numel() for p in objective.model.parameters()),
         weights=weights,
         gradients=gradients,
-        optimizer=(single + adam) // ranks
-        if options.shard_state or options.shard_model
-        else single // ranks + adam,
+        optimizer=(single + adam) // ranks,
         averages=0 if offloaded else len(options.ema_rate) * averaged // ranks,
         activations=int(unfused * activations),
+        graphs=beside_pool,
         flops=round(flops) // microbatch,
     )
 
@@ -186,7 +203,7 @@ def microbatch(plan: TrainPlan, materials: Materials, stage: Stage, ranks: int) 
         # Activations grow about in proportion, so this guess ends the search in a few passes.
         guess = trial * (room - peak + activations) // max(activations, 1)
         trial = min(max(guess, fits + 1), fails - 1)
-    return fits
+    return split_evenly(most, fits)
 
 
 def dry_run(plan: TrainPlan, materials: Materials) -> None:
@@ -195,7 +212,6 @@ def dry_run(plan: TrainPlan, materials: Materials) -> None:
         size = microbatch(plan, materials, stage, ranks)
         found = estimate(plan, materials, stage, size, ranks)
         length = f" of {stage.steps} steps" if plan.total < FOREVER else ""
-        parts = ("weights", "gradients", "optimizer", "averages", "activations")
         log.say(f"stage {stage.name}{length}: {build.batch_line(plan.batch(stage), ranks, size)}")
         log.say(f"  parameters: {found.parameters:,}")
         log.say(f"  FLOPs a step: {found.flops * plan.batch(stage):.3e} over all ranks")
@@ -203,4 +219,4 @@ def dry_run(plan: TrainPlan, materials: Materials) -> None:
             f"  expected peak memory: {found.peak / 1e9:.3f} GB on each rank's "
             f"{dist_util.dev().type}"
         )
-        log.say("    " + ", ".join(f"{part} {getattr(found, part) / 1e9:.3f}" for part in parts))
+        log.say("    " + ", ".join(f"{part} {getattr(found, part) / 1e9:.3f}" for part in _PARTS))

@@ -3,7 +3,6 @@
 import math
 from collections import defaultdict
 from collections.abc import Mapping
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,47 +14,33 @@ Sums = dict[str, tuple[float, int]]
 """By term, the sum of its values and their number."""
 
 
-class Terms(NamedTuple):
-    """Several terms' values in one tensor, and how many of them each has.
-
-    `prefix` goes before their names in the log, and tells one phase's from another's.
-    """
-
-    sizes: Mapping[str, int]
-    values: Tensor
-    prefix: str = ""
-
-
-def packed(terms: Mapping[str, Tensor], prefix: str = "") -> Terms:
-    """Those that are logged."""
-    shown = {n: v for n, v in terms.items() if n == "_quantile" or not n.startswith("_")}
-    values = torch.cat([values.detach().flatten().float() for values in shown.values()])
-    return Terms({name: values.numel() for name, values in shown.items()}, values, prefix)
-
-
 class Meter:
-    def __init__(self) -> None:
-        self._terms: list[Terms] = []
+    """Add to `terms` a prefix for the log's names, and a pass's terms. They stay on the device."""
 
-    def add(self, terms: Terms) -> None:
-        self._terms.append(terms)
+    def __init__(self) -> None:
+        self.terms: list[tuple[str, Mapping[str, Tensor]]] = []
 
     def read(self, gauges: Mapping[str, Tensor]) -> tuple[dict[str, float], dict[str, float]]:
         """The means since the last call, and the `gauges`' values, with one wait for the device.
 
         The means are over all ranks, by quartile of the noise level too, and only rank 0 gets them.
         """
-        added, self._terms = [*self._terms, *([packed(gauges)] if gauges else [])], []
-        names = [(terms.prefix, name) for terms in added for name in terms.sizes]
-        sizes = [size for terms in added for size in terms.sizes.values()]
-        parts = torch.cat([terms.values for terms in added]).cpu().split(sizes) if added else ()
-        found: dict[str, dict[str, list[Tensor]]] = defaultdict(lambda: defaultdict(list))
-        for (prefix, name), values in zip(names, parts, strict=True):
-            found[prefix][name].append(values)
-        read = {name: float(found[""][name].pop()) for name in gauges}
+        added = [
+            (prefix, name, values.flatten().float())
+            for prefix, terms in (*self.terms, ("", gauges))
+            for name, values in terms.items()
+            if name == "_quantile" or not name.startswith("_")
+        ]
+        self.terms = []
+        tensors = [values for *_, values in added]
+        on_host = torch.cat(tensors).cpu().split(list(map(len, tensors))) if added else ()
+        parts: dict[str, dict[str, list[Tensor]]] = defaultdict(lambda: defaultdict(list))
+        for (prefix, name, _), values in zip(added, on_host, strict=True):
+            parts[prefix][name].append(values)
+        read = {name: float(parts[""][name].pop()) for name in gauges}
         sums: Sums = {}
-        for prefix, by_name in found.items():
-            joined = {name: torch.cat(parts) for name, parts in by_name.items() if parts}
+        for prefix, by_name in parts.items():
+            joined = {name: torch.cat(values) for name, values in by_name.items() if values}
             sums |= {prefix + name: its for name, its in _sums(joined).items()}
         return _means(sums), read
 

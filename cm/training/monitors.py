@@ -29,10 +29,10 @@ from cm.planning.train_plan import TrainPlan
 from cm.purposes import Purpose
 from cm.rng import Rng
 from cm.training.best import Score, keep_if_best
-from cm.training.learner import Learner
 from cm.training.logs import RunLog
 from cm.training.materials import Materials
-from cm.training.meter import Meter, packed
+from cm.training.meter import Meter
+from cm.training.state import TrainState
 from cm.training.validation_loss import validation_loss
 
 _SEED = 0
@@ -41,11 +41,17 @@ _RUINED = 100  # under every preconditioner, the right output has a size of abou
 
 
 class Monitors:
-    """All ranks must construct and call it. Results are for rank 0's log."""
+    """All ranks must construct and call it. Results are for rank 0's log.
+
+    Before a stage's end, nothing is due but at a multiple of one of the `intervals`.
+    """
 
     def __init__(self, plan: TrainPlan, materials: Materials) -> None:
         self._plan, self._data, self._means = plan, materials.data, materials.means
         self._pictures = materials.pictures
+        wanted = [plan.reporting.preview_interval, plan.reporting.eval_interval]
+        wanted += [plan.validating.val_interval] if self._data.validation is not None else []
+        self.intervals = [interval for interval in wanted if interval > 0]
         self._batch, self._scorer = default_batch(plan.spec, dist_util.dev()), None
         if plan.spec.base_model:  # training leaves little of the device's memory
             self._batch = 1
@@ -58,19 +64,19 @@ class Monitors:
             self._scorer = Scorer(real, plan.features, plan.spec, self._batch)
 
     def validation_loss(
-        self, learner: Learner, step: int, start: int, last: bool
+        self, state: TrainState, step: int, start: int, last: bool
     ) -> dict[str, float] | None:
         """Like `after`, for the stage that began at `start`. A classifier has its own figures."""
         dataset, is_due = self._data.validation, step % self._plan.validating.val_interval == 0
         if dataset is None or self._plan.spec.pool or not (last or is_due):
             return None
-        with _evaluating(learner):
-            found = validation_loss(learner, dataset, step - start - 1)
+        with _evaluating(state):
+            found = validation_loss(state, dataset, step - start - 1)
         log.say(f"step {step}: val_loss {found.get('val_loss', math.nan):.4g}")
         return found
 
     def after(
-        self, learner: Learner, step: int, last: bool, run_log: RunLog
+        self, state: TrainState, step: int, last: bool, run_log: RunLog
     ) -> dict[str, float] | None:
         """Figures of whatever is due at `step`; `last` is true at the end of a stage.
 
@@ -89,23 +95,23 @@ class Monitors:
             return None
         if previews:
             # Training reports both of these faults itself.
-            with _sampling(learner) as guided, suppress(Unreadable, outputs.NotFinite):
+            with _sampling(state) as guided, suppress(Unreadable, outputs.NotFinite):
                 found |= self._preview(guided, step, run_log)
         if due(reporting.eval_interval) and classifies:
-            found |= self._validate(learner, step)
+            found |= self._validate(state, step)
         if due(reporting.eval_interval) and self._scorer is not None:
-            with _sampling(learner) as guided:
+            with _sampling(state) as guided:
                 plan = plans.plan(guided.model.spec, Solver())
                 found["fd"] = self._scorer(
                     guided, plan, _SEED, reporting.eval_samples, self._conditions
                 )
             setting = {"features": self._plan.features.features, "samples": reporting.eval_samples}
-            keep_if_best(learner, step, Score("fd", found["fd"], setting), run_log.folder)
+            keep_if_best(state, step, Score("fd", found["fd"], setting), run_log.folder)
         if due(reporting.eval_interval) and (held_out := self._data.held_out):
-            with _sampling(learner) as guided:
+            with _sampling(state) as guided:
                 found["val_dice"] = held_out.dice(guided, self._batch)
             score = Score("dice", found["val_dice"], {"cases": held_out.identity}, rises=True)
-            keep_if_best(learner, step, score, run_log.folder)
+            keep_if_best(state, step, score, run_log.folder)
         self._data.dataset.rest_encoders()
         return found
 
@@ -174,35 +180,35 @@ class Monitors:
         return {f"preview_mean_{channel}": mean for channel, mean in enumerate(means)}
 
     @torch.no_grad()
-    def _validate(self, learner: Learner, step: int) -> dict[str, float]:
+    def _validate(self, state: TrainState, step: int) -> dict[str, float]:
         plan, meter = self._plan, Meter()
         assert self._data.validation is not None
         size = plan.run.global_batch_size
         mine = share(size, dist_util.rank(), dist_util.world_size())
         first = step // plan.reporting.eval_interval * size
         loader = Loader(
-            self._data.validation, _SEED, learner.device, skip_unreadable=plan.data.skip_unreadable
+            self._data.validation, _SEED, state.device, skip_unreadable=plan.data.skip_unreadable
         )
-        with closing(loader), _evaluating(learner), learner.placement.independent():
-            for start in range(first + mine.start, first + mine.stop, learner.microbatch):
-                ids = range(start, min(start + learner.microbatch, first + mine.stop))
-                terms = learner.objective(loader.get(ids), Rng(_SEED, ids, learner.device), step)
-                meter.add(packed({n.removeprefix("train_"): values for n, values in terms.items()}))
+        with closing(loader), _evaluating(state), state.parallel.unsharded():
+            for start in range(first + mine.start, first + mine.stop, state.microbatch):
+                ids = range(start, min(start + state.microbatch, first + mine.stop))
+                terms = state.objective(loader.get(ids), Rng(_SEED, ids, state.device), step)
+                meter.terms.append(("", {n.removeprefix("train_"): v for n, v in terms.items()}))
         return {f"val_{name}": mean for name, mean in meter.read({})[0].items()}
 
 
 @torch.no_grad()
-def ruin_of(learner: Learner) -> str:
+def check_divergence(state: TrainState, batch: Batch | None) -> str:
     """What is wrong with the model's output, if it has diverged. All ranks must call."""
-    model, plan = learner.objective.model, learner.plan
-    if learner.last_batch is None or (plan.own_objective and plan.spec.network == CUSTOM):
+    model, plan = state.objective.model, state.plan
+    if batch is None or (plan.own_objective and plan.spec.network == CUSTOM):
         return ""  # only its author knows how to call it
-    one = learner.last_batch.rows(0, 1)
+    one = batch.rows(0, 1)
     levels = (*sigma_range(model.spec), model.spec.sigma_data)
     sigma = torch.tensor(levels, device=model.device)
     x = noised(one.x, sigma, Rng(_SEED, range(len(levels)), model.device))
     cond = one.cond.repeat(len(levels))
-    with _evaluating(learner):
+    with _evaluating(state):
         out = model.raw(x, sigma, cond.y, cond.image, **cond.keywords)
     sizes = dist_util.all_gather(float(out.double().square().mean().sqrt()))
     if not all(map(math.isfinite, sizes)):
@@ -221,23 +227,23 @@ def _viewable(x: torch.Tensor, size: tuple[int, int], is_mask: bool) -> torch.Te
 
 
 @contextmanager
-def _evaluating(learner: Learner) -> Iterator[None]:
-    learner.objective.eval()
+def _evaluating(state: TrainState) -> Iterator[None]:
+    state.objective.eval()
     try:  # other batch sizes would each be compiled anew
         with (
             torch.compiler.set_stance("force_eager")
-            if learner.plan.runtime.compile
+            if state.plan.runtime.compile
             else nullcontext()
         ):
             yield
     finally:
-        learner.objective.train()
+        state.objective.train()
 
 
 @contextmanager
-def _sampling(learner: Learner) -> Iterator[Guided]:
-    alone = learner.placement.independent()
-    with _evaluating(learner), learner.averages.applied(), alone, torch.no_grad():
-        spec = learner.objective.model.spec
+def _sampling(state: TrainState) -> Iterator[Guided]:
+    alone = state.parallel.unsharded()
+    with _evaluating(state), state.ema.applied(), alone, torch.no_grad():
+        spec = state.objective.model.spec
         scale = plans.usual_guidance(spec, plans.plan(spec, Solver()))
-        yield Guided(learner.objective.model, Guidance(scale))
+        yield Guided(state.objective.model, Guidance(scale))

@@ -1,5 +1,6 @@
 """The training loop. It knows stages and objectives, and no method."""
 
+import operator
 import os
 import time
 from contextlib import closing
@@ -11,19 +12,19 @@ from cm import dist_util, log, storage
 from cm.checkpoints import loading
 from cm.data.dataset import Batch
 from cm.data.decode import Unreadable
-from cm.data.loader import Loader, share
+from cm.data.loader import Loader
 from cm.diffusion.model import Model
 from cm.errors import Unreachable, UserError
 from cm.methods.base import Stage
+from cm.networks.graphs import wanted
 from cm.planning.train_plan import TrainPlan
 from cm.ranks import stopping
-from cm.training import build, checkpointing, memory
-from cm.training.equipment import is_sharded
-from cm.training.learner import Learner
+from cm.training import build, checkpointing, graphs, memory, step
 from cm.training.logs import RunLog
 from cm.training.materials import Materials, Start
-from cm.training.monitors import Monitors, ruin_of
+from cm.training.monitors import Monitors, check_divergence
 from cm.training.progress import Progress
+from cm.training.state import TrainState
 
 _SUSPECT = 3  # skipped updates in a row, from which the weights may be the cause
 
@@ -50,6 +51,8 @@ class Trainer:
         self._saver = checkpointing.Saver(plan, self._folder, saved.model.path if saved else "")
         self._progress = Progress(plan, self.step, self.seen)
         self._saved_step, self._saved_time = self.step, time.monotonic()
+        self._batch: Batch | None = None  # the last one
+        self._call: step.Call | None = None
 
     def run(self) -> bool:
         """Whether the run has reached its end."""
@@ -87,7 +90,7 @@ class Trainer:
     def _stages(self, loader: Loader) -> bool:
         plan, start = self.plan, 0
         # A model that will be sharded may not fit on one device.
-        sharded = is_sharded(plan, dist_util.world_size())
+        sharded = plan.is_sharded(dist_util.world_size())
         home = torch.device("cpu") if sharded else loading.home_of(plan.spec, self.device)
         model = build.first_model(plan, self._materials, self._start, home)
         log.say(f"network: {build.size_line(model)}")
@@ -98,69 +101,81 @@ class Trainer:
             if self.step < start + stage.steps:
                 if self.step == start > 0:
                     helpers = {r: m for r, m in helpers.items() if r in ("guide", *stage.inherits)}
-                learner = self.learner(stage, start, model, helpers)
+                state = self.begin_stage(stage, start, model, helpers)
                 helpers = {r: m for r, m in helpers.items() if r == "guide"}
                 while self.step < start + stage.steps:
-                    if not self.advance(learner, start, loader):
+                    if not self.advance(state, start, loader):
                         return False
-                learner.close()
+                self._call = self._batch = None  # graphs hold memory, and refer to the state
                 if stage is not plan.stages[-1]:
-                    models = checkpointing.models_of(learner).items()
-                    helpers |= {role: learner.placement.released(m) for role, m in models}
+                    models = checkpointing.models_of(state).items()
+                    helpers |= {role: state.parallel.release(m) for role, m in models}
                     model = helpers["model"]
-                    del learner, models  # its optimiser and averages must go before the next ones
+                    del state, models  # its optimiser and averages must go before the next ones
             start += stage.steps
         return True
 
-    def learner(self, stage: Stage, start: int, model: Model, helpers: dict[str, Model]) -> Learner:
+    def begin_stage(
+        self, stage: Stage, start: int, model: Model, helpers: dict[str, Model]
+    ) -> TrainState:
         plan, ranks = self.plan, dist_util.world_size()
         microbatch = memory.microbatch(plan, self._materials, stage, ranks)
         log.say(f"stage {stage.name}: {build.batch_line(plan.batch(stage), ranks, microbatch)}")
         objective = build.objective(plan, stage, model, helpers, self.device)
-        if not is_sharded(plan, ranks):
+        if not plan.is_sharded(ranks):
             objective.to(self.device)
         build.check_all_is_read(objective, self._materials)
-        learner = Learner(plan, stage, objective, microbatch, self._materials.network)
+        state = TrainState(plan, stage, objective, microbatch, self._materials.network)
         if self._start.saved and (self.step > start or not self.step):
-            checkpointing.restore(learner, self._start.saved)
+            checkpointing.restore(state, self._start.saved)
         self._start.release()
-        return learner
+        return state
 
-    def advance(self, learner: Learner, start: int, loader: Loader) -> bool:
+    def advance(self, state: TrainState, start: int, loader: Loader) -> bool:
         """One whole step of the stage that began at `start`; false if the run must stop."""
-        reporting, size = self.plan.reporting, self.plan.batch(learner.stage)
-        mine = share(size, dist_util.rank(), dist_util.world_size())
-        positions = range(self.seen + mine.start, self.seen + mine.stop)
-        batch = self._next(loader, positions, size, learner, start)
+        reporting, size = self.plan.reporting, state.global_batch
+        positions = range(self.seen + state.rows.start, self.seen + state.rows.stop)
+        batch = self._next(loader, positions, size, state, start)
         if batch is None:
             return False
-        learner.update(batch, self.seen, self.step - start, self._progress.meter)
+        self._batch = batch
+        state.begin_step(self.step - start, self.seen)
+        if self._call is None:
+            replays = wanted(self.plan.runtime, self.device)
+            self._call = graphs.capture(state, batch) if replays else operator.call
+        for phase in state.phases:
+            if phase.config.is_due(state.step):
+                terms = step.train_step(state, batch, phase, self._call)
+                self._progress.meter.terms += [(phase.log_prefix, each) for each in terms]
         self.step, self.seen = self.step + 1, self.seen + size
         self._progress.bar.move(1)
-        last = self.step == start + learner.stage.steps
+        last = self.step == start + state.stage.steps
         logs = last or self.step % reporting.log_interval == 0
-        row = self._progress.row(learner, start, self.step, self.seen) if logs else None
+        row = self._progress.row(state, self.step, self.seen) if logs else None
         if row or self.device.type == "cpu":  # reading it at other times would stall a GPU
-            skipped = self._progress.skipped if row else int(learner.skipped)
+            skipped = self._progress.skipped if row else int(state.skipped)
             if skipped >= self.plan.optimization.max_nonfinite_steps:
                 self._stop(self._not_finite(skipped))
         saves = reporting.save_interval > 0 and self.step % reporting.save_interval == 0
         if last or saves:
-            self._save(learner, start, must=last)
-        extra = self._monitors.after(learner, self.step, last, self._log)
-        if (held := self._monitors.validation_loss(learner, self.step, start, last)) is not None:
-            extra = (extra or {}) | held
+            self._save(state, start, must=last)
+        extra = None
+        if last or any(self.step % interval == 0 for interval in self._monitors.intervals):
+            extra = self._monitors.after(state, self.step, last, self._log)
+            if (held := self._monitors.validation_loss(state, self.step, start, last)) is not None:
+                extra = (extra or {}) | held
         if row is None and extra is not None:
-            row = self._progress.row(learner, start, self.step, self.seen)
+            row = self._progress.row(state, self.step, self.seen)
         if row is not None:
             self._log.row(row | (extra or {}))
         return not (saves and os.environ.get("DIFFUSION_TRAINING_TEST"))
 
     def _next(
-        self, loader: Loader, positions: range, size: int, learner: Learner, start: int
+        self, loader: Loader, positions: range, size: int, state: TrainState, start: int
     ) -> Batch | None:
         """The next batch, or None to stop. The ranks agree on the host, so that no GPU waits."""
-        self._saver.check()
+        if self._saver.pending and self._saver.pending.done():
+            self._saver.wait()  # which raises what the write raised
         batch, fault = None, None
         try:
             batch = loader.get(positions or range(positions.start, positions.start + 1), size)
@@ -171,9 +186,9 @@ class Trainer:
             [stopping.received(), fault is not None, overdue and dist_util.rank() == 0],
             dtype=torch.int32,
         )
-        stop, broken, overdue = dist_util.total(votes).tolist()
+        stop, broken, overdue = dist_util.all_reduce(votes).tolist()
         if (stop or broken or overdue) and self.step > self._saved_step:
-            self._save(learner, start, must=bool(stop or broken))
+            self._save(state, start, must=bool(stop or broken))
         if broken:
             self._saver.wait()
             first = next(filter(None, dist_util.all_gather(str(fault or ""))))
@@ -188,12 +203,12 @@ class Trainer:
         self._saver.wait()
         raise dist_util.from_rank0(lambda: [self._saver.diverged(cause)])[0]
 
-    def _save(self, learner: Learner, start: int, must: bool) -> None:
+    def _save(self, state: TrainState, start: int, must: bool) -> None:
         """A ruined model is never saved, so that it cannot take the place of a good one."""
         fault = ""
-        if (skipped := int(learner.skipped)) >= min(_SUSPECT, self.step - start):
+        if (skipped := int(state.skipped)) >= min(_SUSPECT, self.step - start):
             fault = self._not_finite(skipped)
-        elif symptom := ruin_of(learner):
+        elif symptom := check_divergence(state, self._batch):
             fault = f"At step {self.step} the model's output is {symptom}"
         if fault and must:
             self._stop(fault)
@@ -208,11 +223,11 @@ class Trainer:
             "derived": list(self.plan.derived),
             "data": self._materials.data.dataset.fingerprint,
             "seen": self.seen,
-            "stage": learner.stage.name,
+            "stage": state.stage.name,
             "stage_start": start,
             "origin": self._origin,
         }
-        self._saver.save(learner, self.step, record, must)
+        self._saver.save(state, self.step, record, must)
         self._saved_step, self._saved_time = self.step, time.monotonic()
         try:
             self._log.upload()

@@ -9,29 +9,29 @@ from cm import dist_util
 from cm.data.dataset import Dataset
 from cm.data.loader import Loader, share
 from cm.rng import Rng
-from cm.training.learner import Learner
-from cm.training.meter import Meter, packed
+from cm.training.meter import Meter
+from cm.training.state import TrainState
 
 _SEED = 0
 
 
 @torch.no_grad()
-def validation_loss(learner: Learner, dataset: Dataset, step: int) -> dict[str, float]:
+def validation_loss(state: TrainState, dataset: Dataset, step: int) -> dict[str, float]:
     """The pictures and their noise are the same every time. All ranks must call.
 
     `step` is the stage's last so far. Only rank 0 gets the figure.
     """
-    plan, objective, ranks = learner.plan, learner.objective, dist_util.world_size()
-    count, size, meter = min(len(dataset), plan.validating.val_samples), learner.microbatch, Meter()
+    plan, objective, ranks = state.plan, state.objective, dist_util.world_size()
+    count, size, meter = min(len(dataset), plan.validating.val_samples), state.microbatch, Meter()
     mine = share(count, dist_util.rank(), ranks)
-    phase = (learner.of_model.phase.name,) if objective.phases else ()
-    loader = Loader(dataset, _SEED, learner.device, skip_unreadable=plan.data.skip_unreadable)
+    phase = (state.model_phase.config.name,) if objective.phases else ()
+    loader = Loader(dataset, _SEED, state.device, skip_unreadable=plan.data.skip_unreadable)
     with closing(loader):
         # A sharded model needs the same number of passes from every rank, so some may be spare.
         for start in range(0, math.ceil(count / ranks), size):
             rows = mine[start : start + size]
             ids = rows or range(1)
-            terms = objective(loader.get(ids), Rng(_SEED, ids, learner.device), step, *phase)
+            terms = objective(loader.get(ids), Rng(_SEED, ids, state.device), step, *phase)
             if rows:
-                meter.add(packed({"val_loss": terms["loss"]}))
+                meter.terms.append(("", {"val_loss": terms["loss"]}))
     return meter.read({})[0]

@@ -12,10 +12,9 @@ from cm.diffusion.model import Model
 from cm.diffusion.options import Spec
 from cm.flags import Size
 from cm.methods import dmd
-from cm.planning.options import Optimization
 from cm.rng import Rng
-from cm.training import memory, muon
-from cm.training.optimizer import Optimizer
+from cm.training import memory
+from tests import support
 from tests.methods.test_learning import STD, gain, learn
 from tests.support import METHODS, attempt, difference, gaussian_model, slow_except, train
 from tests.vectors import recipe_for
@@ -120,13 +119,16 @@ def test_a_runs_own_teacher_learns_on_and_a_given_one_does_not():
 
 @pytest.mark.parametrize("momentum, of_muon, of_adam", [(None, 0.05, 0.1), (0.25, 0.75, 0.75)])
 def test_a_momentum_is_that_of_both_optimisers(momentum, of_muon, of_adam):
-    matrix, bias = torch.zeros(16, 16), torch.zeros(16)
-    matrix.grad, bias.grad = torch.ones_like(matrix), torch.ones_like(bias)
-    stacks = muon.stacks({matrix: (16, 16)}, padded=False)
-    optimizer = Optimizer([matrix, bias], Optimization(), stacks, momentum=momentum)
-    optimizer.step(torch.tensor(0.1, dtype=torch.float64), torch.zeros(()))
-    shares = [float(optimizer.state[param]["exp_avg"].mean()) for param in (matrix, bias)]
-    assert shares == pytest.approx([of_muon, of_adam])
+    class Sum(cm.Objective):
+        phases = (cm.Phase("only", ("model",), momentum=momentum),)
+
+        def forward(self, batch, rng, step, phase):
+            return {"loss": sum(p.sum() for p in self.model.parameters()).expand(len(batch.x))}
+
+    cm.train(objective=Sum, out_dir="run", **support.TINY | {"total_training_steps": 1})
+    moments = support.tensors("run/opt000001.pt")["state"].values()
+    shares = {"step" in each: float(each["exp_avg"].mean()) for each in moments}
+    assert shares == pytest.approx({False: of_muon, True: of_adam})
 
 
 @pytest.mark.slow

@@ -13,8 +13,8 @@ from cm.diffusion.model import Model
 from cm.diffusion.options import Solver, Spec
 from cm.diffusion.samplers import solve
 from cm.flags import Size
+from cm.methods import phases
 from cm.rng import Rng
-from cm.training import phases
 from tests.support import gaussian_model
 from tests.vectors import recipe_for
 
@@ -50,7 +50,7 @@ def learn(flags, teacher, helpers=None, model=None, steps=STEPS):
             for phase in (phase for phase in optimizers if phase.is_due(step)):
                 optimizer = optimizers[phase]
                 optimizer.zero_grad()
-                phases.terms(objective, phase, batch, rng, step)["loss"].mean().backward()
+                phases.compute_terms(objective, phase, batch, rng, step)["loss"].mean().backward()
                 optimizer.param_groups[0]["lr"] = 0.02 * phase.lr_scale * (1 - step / stage.steps)
                 optimizer.step()
             objective.after_step(step, {})

@@ -21,7 +21,7 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
-STEP = "cm.training.learner:Learner.update"
+STEP = "cm.training.step:train_step"
 """The training step. Its first argument is the state of a stage."""
 
 

@@ -10,9 +10,6 @@ from torch import Tensor
 
 from tests.simulated_gpu import Fault, callers, counters, device, waits
 
-REFUSE_SLOW_FOREACH = False
-"""Whether it is a fault when a `_foreach` call of cm's takes a kernel for each tensor."""
-
 _SPARE_KEY = torch.DispatchKey.PrivateUse3
 _library = torch.library.Library("aten", "IMPL")
 aten = torch.ops.aten
@@ -86,7 +83,7 @@ def _foreach(name, launch, *arguments, **options):
         return launch(*arguments, **options)
     call = f"{name} of {len(lists[0])} tensors at {callers.caller()}"
     counters.note("slow_foreach", call)
-    if REFUSE_SLOW_FOREACH and callers.is_cms(callers.caller()):
+    if callers.is_cms(callers.caller()):
         raise Fault(f"CUDA would launch a kernel for each tensor in {call}")
     with counters.counted_as(name, len(lists[0])):
         return launch(*arguments, **options)

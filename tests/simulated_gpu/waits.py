@@ -18,9 +18,6 @@ import torch
 
 from tests.simulated_gpu import STEP, Fault, callers, counters, device, graphs
 
-MAY_WAIT = ("cm.training.replay:recorded",)
-"""Functions whose job is to read the GPU: this one compares a replay with an eager step."""
-
 _state = SimpleNamespace(step=None, debug_mode=0)
 _under_way = deque()
 _landing = threading.Lock()
@@ -77,7 +74,7 @@ def _refuse_in_step(why):
     places = callers.call_stack()
     if is_autograds:
         places += callers.call_stack(sys._current_frames()[step.thread.ident])
-    if not callers.is_cms(places[0]) or any(place.startswith(MAY_WAIT) for place in places):
+    if not callers.is_cms(places[0]):
         return
     if step.first_waits.setdefault(places[0], step.mark) is not step.mark:
         raise Fault(f"The host waits for the GPU inside the step: {why} at {places[0]}")

@@ -8,8 +8,7 @@ import torch
 
 import cm
 from cm.data.dataset import shuffled
-from cm.training import phases
-from cm.training.updater import Updater
+from cm.training import step
 from tests import pipelines, support
 from tests.pipelines import SIZE
 
@@ -20,7 +19,7 @@ CASES = [(family, rank) for family in pipelines.FAMILIES for rank in (0, 2)]
 @pytest.fixture
 def last(monkeypatch):
     """What the last step was given, the weights that it met, and what came of it."""
-    seen, terms, move = SimpleNamespace(), phases.terms, Updater.move
+    seen, terms, update = SimpleNamespace(), step.compute_terms, step.apply_update
 
     def recording_terms(objective, phase, batch, rng, step):
         seen.x, seen.rng = batch.x, rng
@@ -29,13 +28,13 @@ def last(monkeypatch):
         seen.loss = float((found["loss"] * batch.weight).mean().detach())
         return found
 
-    def recording_move(self, rate):
-        params = self.placement.params.items()
+    def recording_update(state, phase, grad_norm):
+        params = phase.parallel.params.items()
         seen.grads = {n: p.grad.clone() for n, p in params if p.grad is not None}
-        return move(self, rate)
+        return update(state, phase, grad_norm)
 
-    monkeypatch.setattr(phases, "terms", recording_terms)
-    monkeypatch.setattr(Updater, "move", recording_move)
+    monkeypatch.setattr(step, "compute_terms", recording_terms)
+    monkeypatch.setattr(step, "apply_update", recording_update)
     return seen
 
 

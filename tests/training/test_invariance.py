@@ -30,22 +30,16 @@ def test_ranks_and_microbatches_give_the_same_model(names):
         assert difference(one, two) < 0.01 * difference(one, slow), name
 
 
-@pytest.mark.slow
-def test_default_optimiser_with_idle_ranks_and_sharding():
+def test_default_optimiser_with_an_idle_rank():
     flags = TINY | {"global_batch_size": 2, "save_interval": 1, "preview_interval": 3}
     whole = flags | {"out_dir": "three"}
     resumed = flags | {"out_dir": "resumed", "resume_checkpoint": "three/opt000004.pt"}
-    sharded = flags | {"out_dir": "sharded", "shard_state": True}
-    both = sharded | {"out_dir": "both", "resume_checkpoint": "sharded/model000004.pt"}
-    support.launch_each(
-        [("image_train", line) for line in (whole, resumed, sharded, both)], ranks=3
-    )
+    support.launch_each([("image_train", line) for line in (whole, resumed)], ranks=3)
     train(**flags | {"out_dir": "one"})
-    train(**flags | {"out_dir": "fewer", "resume_checkpoint": "sharded/model000004.pt"})
+    train(**flags | {"out_dir": "fewer", "resume_checkpoint": "three/model000004.pt"})
     for name in ("model000006.pt", "ema_power0.1_000006.pt"):
         assert difference(f"three/{name}", f"resumed/{name}") == 0
-        assert difference(f"sharded/{name}", f"both/{name}") == 0
-        for other in ("one", "sharded", "fewer"):
+        for other in ("one", "fewer"):
             # A mean, because Adam magnifies the rounding of the odd gradient near zero.
             a, b = (support.tensors(f"{run}/{name}") for run in ("three", other))
             assert max((a[key] - b[key]).abs().mean() for key in a) < 1e-4

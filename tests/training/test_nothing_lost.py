@@ -257,13 +257,13 @@ from tests.support import TINY
 from tests.training.test_nothing_lost import Hoarder
 
 dist_util.setup_dist()
-rank, exact, advance = dist_util.rank(), muon._orthogonalised, trainer.Trainer.advance
+rank, exact, advance = dist_util.rank(), muon.orthogonalize, trainer.Trainer.advance
 runtime.has_bf16 = lambda device: rank == 1
-muon._orthogonalised = lambda *arguments: exact(*arguments) * (1 + rank * 1e-3)
+muon.orthogonalize = lambda *arguments: exact(*arguments) * (1 + rank * 1e-3)
 
-def checked(self, learner, *rest):
-    going = advance(self, learner, *rest)
-    flat = torch.cat([param.detach().flatten() for param in learner.placement.params.values()])
+def checked(self, state, *rest):
+    going = advance(self, state, *rest)
+    flat = torch.cat([param.detach().flatten() for param in state.parallel.params.values()])
     assert torch.equal(*dist_util.all_gather(flat)), "the replicas differ"
     assert self._start.saved is None, "the checkpoint is still in memory"
     return going

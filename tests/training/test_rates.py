@@ -5,14 +5,14 @@ import torch
 
 from cm.methods.base import Stage
 from cm.planning.options import Optimization
-from cm.training.rates import share
+from cm.training.optim import lr_factor
 
 STEPS, WARMUP = 40, 8
 
 
 def course(**flags):
     options, stage = Optimization(lr_decay=0, **flags), Stage("train", STEPS, None)
-    return [share(options, stage, step) for step in range(STEPS)]
+    return [lr_factor(options, stage, step) for step in range(STEPS)]
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import math
 import re
 from pathlib import Path
 
@@ -134,16 +135,21 @@ def test_an_immature_average_is_passed_over_or_warned_of(trained):
 
 
 def test_fp16_gradients_are_unscaled_for_every_parameter(trained, monkeypatch):
-    from cm.training.learner import Learner
+    from cm.training import step
 
-    base, grads, update = trained(training_mode="edm", total_training_steps=30), {}, Learner.update
+    base, grads, train_step = (
+        trained(training_mode="edm", total_training_steps=30),
+        {},
+        step.train_step,
+    )
 
-    def at_scale(learner, *arguments):
-        learner.of_model.log_scale.fill_(scale)
-        update(learner, *arguments)
-        grads[scale] = [p.grad.clone() for p in learner.placement.params.values()]
+    def at_scale(state, *arguments):
+        state.model_phase.log_scale.fill_(scale)
+        terms = train_step(state, *arguments)
+        grads[scale] = [p.grad.clone() for p in state.parallel.params.values()]
+        return terms
 
-    monkeypatch.setattr(Learner, "update", at_scale)
+    monkeypatch.setattr(step, "train_step", at_scale)
     for scale in (0, 8, 13):
         train(init_from=base, precision="fp16" if scale else "fp32", total_training_steps=1)
     for scale in (8, 13):
@@ -200,12 +206,12 @@ def test_dry_run_counts_without_allocating():
         assert "parameters: 295,899,267" in out
         return {name: float(value) for name, value in re.findall(r"(\w+) (\d+\.\d{3})", out)}
 
-    whole, sharded = figures(batch_size=1), figures(dry_run_ranks=1024, shard_state=True)
+    whole, sharded = figures(batch_size=1), figures(dry_run_ranks=1024)
     assert whole["optimizer"] == pytest.approx(8 * 0.2959, rel=0.01)
     assert sharded["averages"] == pytest.approx(whole["averages"] / 1024, abs=0.001)
 
 
-def test_auto_microbatch_is_the_largest_that_fits(monkeypatch):
+def test_auto_microbatch_is_an_even_split_into_the_fewest_passes_that_fit(monkeypatch):
     from cm.training import memory
 
     def plan(microbatch):
@@ -217,5 +223,6 @@ def test_auto_microbatch_is_the_largest_that_fits(monkeypatch):
 
     monkeypatch.setattr(memory, "capacity", lambda: 10**8)
     chosen, peak = plan("auto")
-    assert 1 < chosen < 256
-    assert peak <= 0.1 <= plan(chosen + 1)[1]
+    passes = math.ceil(256 / chosen)
+    assert passes > 1 and chosen == math.ceil(256 / passes)
+    assert peak <= 0.1 <= plan(math.ceil(256 / (passes - 1)))[1]

@@ -15,24 +15,26 @@ from cm.checkpoints.weights import Weights, on_host
 from cm.diffusion.model import Model, NetworkFactory
 from cm.methods.base import Objective
 from cm.networks.layers import own_part
-from cm.training.placement import NET, Placement
+from cm.training.parallel import NET, Parallel
 
 
-def split(objective: Objective) -> None:
+def shard(objective: Objective) -> None:
     """The objective comes on the host, and only the shards of its networks reach the device."""
     assert torch.distributed.group.WORLD is not None
     mesh = DeviceMesh.from_group(torch.distributed.group.WORLD, dist_util.dev().type)
     for model in (child for child in objective.children() if isinstance(child, Model)):
-        _shard(model, mesh)
+        _shard_model(model, mesh)
     objective.to(dist_util.dev())
 
 
-class Shards(Placement):
-    """For an objective that is `split`.
+class Sharded(Parallel):
+    """For an objective that has been through `shard`.
 
     A block's weights are gathered for its pass, and dropped again. The objective's few other
     parameters are on every rank.
     """
+
+    passes_are_collective = True
 
     def __init__(
         self,
@@ -44,80 +46,76 @@ class Shards(Placement):
         self._network = network
         self._loose = [p for p in self.params.values() if not isinstance(p, DTensor)]
         dist_util.sync_params(self._loose)
-        self.updated = {name: own_part(param.detach()) for name, param in self.params.items()}
+        self.owned = {name: own_part(param.detach()) for name, param in self.params.items()}
         self._of_net = [name for name in self.params if name.startswith(NET)]
-        self.averaged = [self.updated[name] for name in self._of_net]
-
-    def passes(self, own: int, most: int) -> int:
-        return most  # each pass is a collective
+        self.net_shard = [self.owned[name] for name in self._of_net]
 
     def backward(self, loss: Tensor, first: bool) -> None:
         if first:
             for name, param in self.params.items():
-                param.grad = self.updated[name].grad = None
+                param.grad = self.owned[name].grad = None
         (loss * dist_util.world_size()).backward()  # FSDP takes the mean over the ranks
 
-    def sum_gradients(self) -> None:
+    def reduce_gradients(self) -> Tensor:
         for param in self._loose:
             if param.grad is not None:
-                dist_util.total(param.grad).div_(dist_util.world_size())
+                dist_util.all_reduce(param.grad).div_(dist_util.world_size())
         for name, param in self.params.items():
-            self.updated[name].grad = None if param.grad is None else own_part(param.grad)
+            self.owned[name].grad = None if param.grad is None else own_part(param.grad)
+        return self._norm({name: tensor.grad for name, tensor in self.owned.items()})
 
     def gradients(self) -> list[Tensor]:
-        return [tensor.grad for tensor in self.updated.values() if tensor.grad is not None]
+        return [tensor.grad for tensor in self.owned.values() if tensor.grad is not None]
 
-    def norm(self, of_gradients: bool) -> Tensor:
+    def param_norm(self) -> Tensor:
+        return self._norm(self.owned)
+
+    def _norm(self, shards: Mapping[str, Tensor | None]) -> Tensor:
         counted = [
-            self.updated[name].grad if of_gradients else self.updated[name]
-            for name, param in self.params.items()
-            if isinstance(param, DTensor) or dist_util.rank() == 0
+            shard
+            for name, shard in shards.items()
+            if shard is not None
+            and (isinstance(self.params[name], DTensor) or not dist_util.rank())
         ]
-        mine = nn.utils.get_total_norm([tensor for tensor in counted if tensor is not None])
-        return dist_util.total(mine.square()).sqrt()
+        mine = nn.utils.get_total_norm(counted).to(dist_util.dev())
+        return dist_util.all_reduce(mine.square()).sqrt()
 
-    def exchange(self) -> None:
-        """Each block gathers its weights when it runs."""
-
-    def whole(self, name: str, part: Tensor | None) -> Tensor | None:
-        assert part is not None
-        part = part.to(self.params[name].dtype)
+    def gather_tensor(self, name: str, shard: Tensor | None) -> Tensor | None:
+        assert shard is not None
+        tensor = shard.to(self.params[name].dtype)
         if isinstance(param := self.params[name], DTensor):
-            part = joined(part.to(param.device), len(param), dim=0)
-        return None if dist_util.rank() else on_host({name: part})[name]
+            tensor = gather_rows(tensor.to(param.device), len(param), dim=0)
+        return None if dist_util.rank() else on_host({name: tensor})[name]
 
-    def part(self, name: str, whole: Tensor) -> Tensor:
+    def shard_tensor(self, name: str, whole: Tensor) -> Tensor:
         return whole[own_rows(len(whole))] if isinstance(self.params[name], DTensor) else whole
 
-    def by_name(self, like_averaged: Sequence[Tensor]) -> dict[str, Tensor]:
-        return dict(zip(self._of_net, like_averaged, strict=True))
+    def name_net_shard(self, like: Sequence[Tensor]) -> dict[str, Tensor]:
+        return dict(zip(self._of_net, like, strict=True))
 
-    def weights_of(self, model: Model) -> dict[str, Tensor]:
-        return self._gathered(model.tuned_state(), keep=dist_util.rank() == 0)
+    def gather_state_dict(self, model: Model) -> dict[str, Tensor]:
+        return self._gather(model.tuned_state(), keep=dist_util.rank() == 0)
 
-    def _gathered(self, state: Mapping[str, Tensor], keep: bool) -> dict[str, Tensor]:
+    def _gather(self, state: Mapping[str, Tensor], keep: bool) -> dict[str, Tensor]:
         """A tensor at a time, so that no device ever holds the network."""
-        found: dict[str, Tensor] = {}
+        tensors: dict[str, Tensor] = {}
         for name, tensor in state.items():
             whole = (
-                joined(own_part(tensor), len(tensor), dim=0)
+                gather_rows(own_part(tensor), len(tensor), dim=0)
                 if isinstance(tensor, DTensor)
                 else tensor
             )
             if keep:
-                found |= on_host({name: whole})
-        return found
+                tensors |= on_host({name: whole})
+        return tensors
 
-    def load(self, model: Model, tensors: Mapping[str, Tensor]) -> None:
+    def load_state_dict(self, model: Model, tensors: Mapping[str, Tensor]) -> None:
         for name, tensor in model.net.state_dict().items():
             rows = own_rows(len(tensor)) if isinstance(tensor, DTensor) else ...
             own_part(tensor).copy_(tensors[name][rows])
 
-    def spread_averaged(self) -> None:
-        """Each block gathers its weights when it runs."""
-
     @contextmanager
-    def independent(self) -> Iterator[None]:
+    def unsharded(self) -> Iterator[None]:
         parts = [m for m in self.objective.model.modules() if isinstance(m, FSDPModule)]
         for part in parts:
             part.set_reshard_after_forward(False, recurse=False)
@@ -129,8 +127,8 @@ class Shards(Placement):
                 part.set_reshard_after_forward(True, recurse=False)
                 part.reshard()
 
-    def released(self, model: Model) -> Model:
-        weights = Weights(model.spec, self._gathered(model.net.state_dict(), keep=True))
+    def release(self, model: Model) -> Model:
+        weights = Weights(model.spec, self._gather(model.net.state_dict(), keep=True))
         trained = model is self.objective.model
         return weights.model(torch.device("cpu"), self._network).requires_grad_(trained)
 
@@ -141,16 +139,16 @@ def own_rows(rows: int) -> slice:
     return slice(min(rows, each * dist_util.rank()), min(rows, each * (dist_util.rank() + 1)))
 
 
-def joined(part: Tensor, rows: int, dim: int) -> Tensor:
+def gather_rows(part: Tensor, rows: int, dim: int) -> Tensor:
     """The ranks' parts side by side along `dim`, which then has `rows`."""
     part, ranks = part.movedim(dim, 0), dist_util.world_size()
     parts = part.new_zeros(ranks, -(-rows // ranks), *part.shape[1:])
     parts[dist_util.rank(), : len(part)] = part
-    dist_util.share_rows(parts)
+    dist_util.all_gather_into(parts.view(-1))
     return parts.flatten(0, 1)[:rows].movedim(0, dim)
 
 
-def _shard(model: Model, mesh: DeviceMesh) -> None:
+def _shard_model(model: Model, mesh: DeviceMesh) -> None:
     for param in model.net.parameters():
         param.data = param.detach().contiguous()  # FSDP takes no other layout
     net: Any = model.net

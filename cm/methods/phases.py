@@ -1,17 +1,17 @@
 """Which of an objective's parameters each of its phases trains, and how a phase is called."""
 
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 
 from torch import Tensor, nn
 
 from cm.data.dataset import Batch
+from cm.diffusion.half_weights import HalfWeights
 from cm.diffusion.model import Model
 from cm.errors import UserError
 from cm.methods.base import Objective, Phase
 from cm.rng import Rng
-from cm.training.half_weights import HalfWeights
 
 _WHOLE = Phase("", ("model",))  # stands for all of an objective that lists no phases
 Params = Mapping[str, nn.Parameter]
@@ -69,13 +69,17 @@ def _check(objective: Objective, trained: set[str]) -> None:
         ) from None
 
 
-@contextmanager
-def training_only(params: Params, objective: Objective, half: HalfWeights) -> Iterator[None]:
-    """Inside, gradients pass through the other phases' modules, and leave nothing there."""
+def other_params(objective: Objective, params: Params, half: HalfWeights) -> list[Tensor]:
+    """Those of the phases that don't train `params`, and their copies in half precision."""
     own = set(params.values())
-    everyones = objective.parameters() if objective.phases else ()
-    resting: list[Tensor] = [p for p in everyones if p.requires_grad and p not in own]
-    resting += [half.copies[param] for param in resting if param in half.copies]
+    others: list[Tensor] = [p for p in objective.parameters() if objective.phases and p not in own]
+    return others + [half.copies[param] for param in others if param in half.copies]
+
+
+@contextmanager
+def without_gradients(params: Iterable[Tensor]) -> Iterator[None]:
+    """Inside, gradients pass through these parameters' layers, and leave nothing there."""
+    resting = [param for param in params if param.requires_grad]
     for tensor in resting:
         tensor.requires_grad_(False)
     try:
@@ -85,13 +89,13 @@ def training_only(params: Params, objective: Objective, half: HalfWeights) -> It
             tensor.requires_grad_(True)
 
 
-def terms(
+def compute_terms(
     objective: Objective, phase: Phase, batch: Batch, rng: Rng, step: int
 ) -> dict[str, Tensor]:
     """One pass of a phase."""
     name = (phase.name,) if objective.phases else ()
-    found = objective(batch, rng, step, *name)
-    loss = found.get("loss") if isinstance(found, dict) else None
+    terms = objective(batch, rng, step, *name)
+    loss = terms.get("loss") if isinstance(terms, dict) else None
     if loss is None or loss.shape != (len(batch.x),):
         raise UserError('An objective must return {"loss": a tensor with one value a sample}.')
     if objective.phases and not loss.requires_grad:
@@ -99,4 +103,4 @@ def terms(
             f"The loss of the phase {phase.name} does not depend on {', '.join(phase.modules)}. "
             "Return the loss of the phase that forward is given."
         )
-    return found
+    return terms
