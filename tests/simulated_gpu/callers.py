@@ -13,17 +13,16 @@ _LIBRARIES = (
 
 def call_stack(frame=None):
     """The places `module:function:line` of cm and of its user, innermost first."""
-    frame, places = frame or sys._getframe(), []
+    frame = frame or sys._getframe(1)
     while frame is not None:
         module, code = frame.f_globals.get("__name__", ""), frame.f_code
         if is_cms(module) or not code.co_filename.startswith(_LIBRARIES):
-            places.append(f"{module}:{code.co_qualname}:{frame.f_lineno}")
+            yield f"{module}:{code.co_qualname}:{frame.f_lineno}"
         frame = frame.f_back
-    return places
 
 
 def caller():
-    return next(iter(call_stack()), "autograd")
+    return next(call_stack(), "autograd")
 
 
 def is_cms(place):

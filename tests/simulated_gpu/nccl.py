@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import torch
 import torch.distributed as dist
 
-from tests.simulated_gpu import Fault, callers, counters, device, kernels, waits
+from tests.simulated_gpu import Fault, callers, counters, device, kernels
 
 _KINDS = {
     "all_reduce": "all_reduce",
@@ -76,8 +76,6 @@ def _simulated(kind, collective):
             _check_buffers(kind, tensors)
             _compare_ranks(kind, call, tensors)
             call["group"] = _state.group
-        else:
-            waits.wait(f"gloo's {kind}")
         _count(kind, call, tensors)
         is_async = call.pop("async_op", False)
         _run_on_host(kind, collective, call)

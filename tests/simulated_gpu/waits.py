@@ -71,7 +71,7 @@ def _refuse_in_step(why):
     is_autograds = isinstance(thread, threading._DummyThread)  # Python did not start it
     if step is None or not (thread is step.thread or is_autograds):
         return
-    places = callers.call_stack()
+    places = list(callers.call_stack())
     if is_autograds:
         places += callers.call_stack(sys._current_frames()[step.thread.ident])
     if not callers.is_cms(places[0]):
