@@ -67,7 +67,8 @@ def upload(array: NDArray[np.generic] | Tensor, device: torch.device) -> Tensor:
     """Copy to the device without making the host wait for it."""
     tensor = torch.as_tensor(array)
     if device.type == "cuda" and tensor.device.type == "cpu":
-        return tensor.pin_memory().to(device, non_blocking=True)
+        # Pinning keeps the strides, so it cannot write an expanded tensor.
+        return tensor.contiguous().pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
 
 

@@ -30,6 +30,8 @@ HIDE_GPUS = True
 NET = {"num_channels": 16, "channel_mult": "1,2", "num_res_blocks": 1, "num_head_channels": 16}
 TINY = NET | {"global_batch_size": 6, "total_training_steps": 6, "preview_interval": -1}
 TINY |= {"precision": "fp32", "norm_groups": 4}
+SMALL = TINY | {"channel_mult": "1"}
+"""With one level, it takes half the time of TINY."""
 _MATCHING = {"training_mode": "dmd", "pretrain_steps": 2, "consistency_steps": 0}
 METHODS = {
     "ect": {"distill": False},
@@ -296,6 +298,11 @@ def tiny_vae(path, seed=0, **config):
 def slow_except(cases, *quick):
     """Parameters, of which only `quick` run by default."""
     return [case if case in quick else pytest.param(case, marks=pytest.mark.slow) for case in cases]
+
+
+def slow_if_simulated(cases, *quick):
+    """Parameters that all run on a real GPU, and of which only `quick` run on the simulator."""
+    return list(cases) if torch.version.cuda else slow_except(cases, *quick)
 
 
 def runs_slow():
