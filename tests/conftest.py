@@ -11,6 +11,13 @@ torch.set_num_threads(1)
 _OPT_IN = {"netns": "CM_TEST_NETNS", "hub": "CM_TEST_HUB", "slow": "CM_TEST_SLOW"}
 
 
+def pytest_ignore_collect(collection_path, config):
+    """`-m gpu` imports no other tests, since a bare GPU machine lacks what some of them need."""
+    if config.option.markexpr.split(" and ")[0] == "gpu" and collection_path.match("test_*.py"):
+        return "mark.gpu" not in collection_path.read_text() or None
+    return None
+
+
 def pytest_runtest_setup(item):
     for marker, variable in _OPT_IN.items():
         if item.get_closest_marker(marker) and not os.environ.get(variable):

@@ -8,10 +8,12 @@ import torch
 import cm
 from cm.diffusion import vae
 from tests import support
-from tests.sharing.test_pipelines import CLASSES, DIT, saved
+from tests.sharing import test_pipelines
 from tests.support import cli, random_model
 
+pytest.importorskip("diffusers")
 onnxruntime = pytest.importorskip("onnxruntime")
+CLASSES, DIT, saved = test_pipelines.CLASSES, test_pipelines.DIT, test_pipelines.saved
 
 MODELS = {
     "dit": DIT | CLASSES | {"depth": 1, "discrete": True},

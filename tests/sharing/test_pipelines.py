@@ -16,7 +16,7 @@ from cm.diffusion.guidance import Guided
 from cm.diffusion.options import Guidance, Solver
 from cm.diffusion.samplers import solve
 from tests import support
-from tests.checkpoints.test_diffusers import pipeline
+from tests.checkpoints import test_diffusers
 from tests.support import cli, folder_of, random_model
 
 diffusers = pytest.importorskip("diffusers")
@@ -98,7 +98,13 @@ def test_a_model_of_latents_takes_its_vae_along():
 def test_a_student_of_a_diffusers_teacher_goes_back():
     data = folder_of("data", ["0.png", "1.png"])
     short = {"total_training_steps": 2, "global_batch_size": 2, "preview_interval": -1}
-    cli("image_train", data_dir=data, teacher_model_path=pipeline(), out_dir="run", **short).ok()
+    cli(
+        "image_train",
+        data_dir=data,
+        teacher_model_path=test_diffusers.pipeline(),
+        out_dir="run",
+        **short,
+    ).ok()
     check_same_pictures("run", exported("run"), 2)
     assert cm.load("shared").spec == cm.load("run").spec
     plain = diffusers.DiffusionPipeline.from_pretrained("shared", trust_remote_code=True)
