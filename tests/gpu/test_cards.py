@@ -1,0 +1,40 @@
+"""What cm chooses for each card, and the ways of sharding on two."""
+
+import pytest
+
+from tests import support
+from tests.gpu.commands import on_gpu, train_on_gpu
+from tests.simulated_gpu.counters import counting
+from tests.support import SMALL, cli, difference
+
+DEFAULT = SMALL | {"precision": "auto", "training_mode": "dmd", "total_training_steps": 12}
+
+
+@pytest.mark.parametrize(
+    "precision, has_flash",
+    [
+        pytest.param("fp16", False, marks=pytest.mark.simulated("t4"), id="t4"),
+        pytest.param("bf16", True, marks=pytest.mark.simulated("a100"), id="a100"),
+        pytest.param("bf16", True, marks=pytest.mark.simulated("h100"), id="h100"),
+    ],
+)
+def test_the_default_method_uses_what_the_card_has(precision, has_flash):
+    with counting() as counts:
+        out = train_on_gpu("image_train", out_dir="run", **DEFAULT).out
+    assert f"precision {precision}" in out and "stage dmd" in out
+    assert ("falls back" not in out) == has_flash
+    assert counts.kernels["norm_forward"] > counts.kernels["norm_backward"] > 12
+    on_gpu("image_sample", model_path="run", out_dir="out", num_samples=2)
+    assert support.samples("out")["arr_0"].std() > 0
+    if not has_flash:
+        cli("image_sample", model_path="run", precision="bf16").refused("T4", "fp16")
+
+
+def test_two_cards_train_as_one_cpu_however_they_shard():
+    flags = SMALL | {"training_mode": "ect", "optimizer": "radam", "lr": 1e-3, "microbatch": 2}
+    ways = ("shard_state", "shard_model", "low_memory")
+    lines = [("image_train", flags | {way: True, "out_dir": way}) for way in ways]
+    support.launch_each(lines, 2, gpu="a100")
+    support.train(out_dir="cpu", **flags)
+    for way in ways:
+        assert difference("cpu/ema_power0.1_000006.pt", f"{way}/ema_power0.1_000006.pt") < 1e-4
