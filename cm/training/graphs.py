@@ -5,9 +5,10 @@ then undone. So a failure comes at once, and no eager pass needs memory beside t
 """
 
 import operator
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
-from itertools import chain
+from itertools import chain, product
 from typing import Any
 
 import torch
@@ -20,7 +21,7 @@ from cm.networks.graphs import Recorder, agree, fall_back
 from cm.training import step
 from cm.training.state import PhaseState, Terms, TrainState, has_foreign_code, saves_launches
 
-_TOLERANCE = 0.1  # of the steps' own size; Adam magnifies the rounding of gradients near zero
+_TOLERANCE = 0.1  # of a step's own size; Adam magnifies the rounding of gradients near zero
 _SAMPLED = 4096  # values of each tensor
 
 
@@ -69,53 +70,67 @@ def capture(state: TrainState, batch: Batch) -> step.Call:
 
 def _try_graphs(graphs: Graphs, state: TrainState, batch: Batch) -> str:
     """Capture, and compare replayed steps with eager ones. Returns any rank's fault."""
-    now, position, start_shares = state.step, state.position, state.ema.start_shares
-    kinds = _changing_tensors(state)
-    backup = [tensor.detach().to("cpu", copy=True) for tensor in chain(*kinds)]
-    start = [*map(_sample, kinds), torch.zeros(())]
-
-    def run_trial(call: step.Call, steps: Sequence[int]) -> list[Tensor]:
-        terms = []
-        for index, number in enumerate(steps):
-            state.begin_step(number, position + index)
-            for phase in state.phases:
-                terms += step.train_step(state, batch, phase, call)
-        samples = [*map(_sample, kinds), _sample([v for each in terms for v in each.values()])]
-        for tensor, copy in zip(chain(*kinds), backup, strict=True):
-            tensor.detach().copy_(copy)
-        state.begin_step(now, position)
-        state.ema.start_shares = start_shares
-        return samples
-
     # The capture sees the stage's last step, and the replays its middle and its present one, so
     # that the check finds a rate or any other number that got baked in.
-    steps, microbatch = (state.stage.steps // 2, now), state.microbatch
+    numbers, last = (state.stage.steps // 2, state.step), state.stage.steps - 1
+    trial, microbatch = _Trial(state, batch), state.microbatch
     with graphs.recorder.warming_up():
-        run_trial(operator.call, steps[:1])  # libraries choose their kernels in here
-        eager = run_trial(graphs.note, steps)
+        trial.run(operator.call, numbers[:1])  # libraries choose their kernels in here
+        eager = trial.run(graphs.note, numbers)
     fault: str | UserError = ""
     try:
         if state.microbatch < microbatch:  # a pool would leave previews no room
             fault = "there is less memory than was forecast"
         else:
-            state.begin_step(state.stage.steps - 1, position)
-            graphs.capture()
+            with trial.at_step(last):
+                graphs.capture()
     except RuntimeError as error:
         fault = f"the capture failed ({first_line(error)})"
     except UserError as error:
         fault = error
     faults = dist_util.all_gather(fault)
-    for spoilt in (each for each in faults if isinstance(each, UserError)):
-        raise spoilt
-    state.begin_step(now, position)
+    if spoilt := [each for each in faults if isinstance(each, UserError)]:
+        raise spoilt[0]
     if any(faults):
         return str(next(filter(None, faults)))
     tolerance = 0 if state.plan.runtime.deterministic else _TOLERANCE
     is_same = all(
-        agree(got, wanted, tolerance * float((wanted - before).nan_to_num(0, 0, 0).norm()))
-        for got, wanted, before in zip(run_trial(graphs, steps), eager, start, strict=True)
+        agree(replayed, wanted, tolerance * float(wanted.nan_to_num(0, 0, 0).norm()))
+        for replayed, wanted in zip(trial.run(graphs, numbers), eager, strict=True)
     )
     return "" if all(dist_util.all_gather(is_same)) else "a replayed step differs from an eager one"
+
+
+class _Trial:
+    """Steps that leave no trace. Each starts from the same state, so no rounding builds up."""
+
+    def __init__(self, state: TrainState, batch: Batch) -> None:
+        self._state, self._batch, self._kinds = state, batch, _changing_tensors(state)
+        self._backup = [tensor.detach().to("cpu", copy=True) for tensor in chain(*self._kinds)]
+        self._before = [_sample(kind) for kind in self._kinds]
+
+    @contextmanager
+    def at_step(self, number: int) -> Iterator[None]:
+        state = self._state
+        now, position, start_shares = state.step, state.position, state.ema.start_shares
+        state.begin_step(number, position + number)
+        try:
+            yield
+        finally:
+            state.begin_step(now, position)
+            state.ema.start_shares = start_shares
+
+    def run(self, call: step.Call, numbers: Sequence[int]) -> list[Tensor]:
+        """For each of these steps and each phase, the terms and the changes to the state."""
+        results = []
+        for number, phase in product(numbers, self._state.phases):
+            with self.at_step(number):
+                terms = step.train_step(self._state, self._batch, phase, call)
+            results.append(_sample([values for each in terms for values in each.values()]))
+            results += map(torch.sub, map(_sample, self._kinds), self._before)
+            for tensor, copy in zip(chain(*self._kinds), self._backup, strict=True):
+                tensor.detach().copy_(copy)
+        return results
 
 
 def _changing_tensors(state: TrainState) -> list[list[Tensor]]:

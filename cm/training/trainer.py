@@ -133,10 +133,7 @@ class Trainer:
 
     def advance(self, state: TrainState, start: int, loader: Loader) -> bool:
         """One whole step of the stage that began at `start`; false if the run must stop."""
-        reporting, size = self.plan.reporting, state.global_batch
-        positions = range(self.seen + state.rows.start, self.seen + state.rows.stop)
-        batch = self._next(loader, positions, size, state, start)
-        if batch is None:
+        if (batch := self._next_batch(loader, state, start)) is None:
             return False
         self._batch = batch
         state.begin_step(self.step - start, self.seen)
@@ -147,8 +144,13 @@ class Trainer:
             if phase.config.is_due(state.step):
                 terms = step.train_step(state, batch, phase, self._call)
                 self._progress.meter.terms += [(phase.log_prefix, each) for each in terms]
-        self.step, self.seen = self.step + 1, self.seen + size
+        self.step, self.seen = self.step + 1, self.seen + state.global_batch
         self._progress.bar.move(1)
+        return self._log_and_save(state, start)
+
+    def _log_and_save(self, state: TrainState, start: int) -> bool:
+        """Whatever is due after a step; false if the run must stop."""
+        reporting = self.plan.reporting
         last = self.step == start + state.stage.steps
         logs = last or self.step % reporting.log_interval == 0
         row = self._progress.row(state, self.step, self.seen) if logs else None
@@ -170,15 +172,13 @@ class Trainer:
             self._log.row(row | (extra or {}))
         return not (saves and os.environ.get("DIFFUSION_TRAINING_TEST"))
 
-    def _next(
-        self, loader: Loader, positions: range, size: int, state: TrainState, start: int
-    ) -> Batch | None:
+    def _next_batch(self, loader: Loader, state: TrainState, start: int) -> Batch | None:
         """The next batch, or None to stop. The ranks agree on the host, so that no GPU waits."""
         if self._saver.pending and self._saver.pending.done():
             self._saver.wait()  # which raises what the write raised
-        batch, fault = None, None
+        batch, fault, first = None, None, self.seen + state.rows.start
         try:
-            batch = loader.get(positions or range(positions.start, positions.start + 1), size)
+            batch = loader.get(range(first, first + max(1, len(state.rows))), state.global_batch)
         except (Unreadable, Unreachable) as error:
             fault = error
         overdue = 0 < 60 * self.plan.reporting.save_minutes < time.monotonic() - self._saved_time
@@ -191,9 +191,9 @@ class Trainer:
             self._save(state, start, must=bool(stop or broken))
         if broken:
             self._saver.wait()
-            first = next(filter(None, dist_util.all_gather(str(fault or ""))))
+            cause = next(filter(None, dist_util.all_gather(str(fault or ""))))
             kept = f" The run is saved at step {self.step}, in {self._folder}." if self.step else ""
-            raise UserError(first + kept)
+            raise UserError(cause + kept)
         return None if stop else batch
 
     def _not_finite(self, skipped: int) -> str:
