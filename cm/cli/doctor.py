@@ -66,7 +66,7 @@ def _advice(device: torch.device, launcher: str) -> list[str]:
         found.append("this torch has no CUDA; for a GPU, install a CUDA build of it.")
     elif device.type == "cpu":
         found.append("no GPU is usable; check nvidia-smi and CUDA_VISIBLE_DEVICES.")
-    if launcher == "Open MPI" and len(devices.cores()) == 1 < (os.cpu_count() or 1):
+    if launcher == "Open MPI" and devices.is_pinned():
         found.append("each rank is pinned to one core; give mpiexec --bind-to none.")
     if launcher == "torchrun" and torch.get_num_threads() == 1 < dist_util.reader_threads():
         share = devices.core_share(dist_util.job.core_sharers)

@@ -1,6 +1,5 @@
 """Shares out reading and decoding among a rank's threads."""
 
-import os
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -17,24 +16,25 @@ _UNBINDING = {
     "MPICH": "Give mpiexec -bind-to none",
     "Slurm": "Ask for more with --cpus-per-task",
 }
-_seconds_alone = 0.0
+_seconds_spent = 0.0
 
 
 def in_threads(read: Callable[[T], R], items: Sequence[T]) -> list[R]:
     """Threads, not processes: Pillow releases the GIL, and there is no fork to spoil or signal."""
-    global _seconds_alone
+    global _seconds_spent
+    began = time.monotonic()
     if (threads := min(len(items), dist_util.reader_threads())) > 1:
         with ThreadPoolExecutor(threads, "cm-read") as pool:
-            return list(pool.map(read, items))
-    began = time.thread_time()
-    results = [read(item) for item in items]
-    _seconds_alone += time.thread_time() - began
-    if _seconds_alone > _PATIENCE_SECONDS:
-        _warn_if_bound()
+            results = list(pool.map(read, items))
+    else:
+        results = [read(item) for item in items]
+    before, _seconds_spent = _seconds_spent, _seconds_spent + time.monotonic() - began
+    if before <= _PATIENCE_SECONDS < _seconds_spent:
+        _warn_if_pinned()
     return results
 
 
-def _warn_if_bound() -> None:
-    is_bound = dist_util.dev().type == "cuda" and len(devices.cores()) == 1 < (os.cpu_count() or 1)
-    if is_bound and (mend := _UNBINDING.get(launchers.detect().launcher)):
+def _warn_if_pinned() -> None:
+    is_pinned = dist_util.dev().type == "cuda" and devices.is_pinned()
+    if is_pinned and (mend := _UNBINDING.get(launchers.detect().launcher)):
         log.warn(f"each rank is pinned to one core, which slows its decoding. {mend}.")

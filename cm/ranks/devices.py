@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Sequence
+from pathlib import Path
 
 import torch
 
@@ -122,6 +123,16 @@ def cores() -> set[int]:
     if hasattr(os, "sched_getaffinity"):
         return os.sched_getaffinity(0)
     return set(range(os.cpu_count() or 1))
+
+
+def is_pinned() -> bool:
+    """Whether this process has one core of several. That core may have two hardware threads."""
+
+    def core_of(cpu: int) -> str:
+        path = Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
+        return path.read_text() if path.exists() else str(cpu)
+
+    return len(cores()) < (os.cpu_count() or 1) and len(set(map(core_of, cores()))) == 1
 
 
 def core_share(sharers: int) -> int:
