@@ -7,6 +7,7 @@ Two jobs may fill one file at once, because they write the same values to the sa
 
 import fcntl
 import hashlib
+import mmap
 import os
 import shutil
 import uuid
@@ -23,6 +24,7 @@ from numpy.typing import DTypeLike, NDArray
 from cm import dist_util, limits, log, scratch
 from cm.bars import Bar
 from cm.data import caches
+from cm.data.dataset import Indices
 from cm.errors import UserError
 
 FORMAT_VERSION = 2
@@ -66,12 +68,15 @@ class Encodings:
             self._folder = self._together(partial(scratch.hold, self._job))
         self.path = os.path.join(self._folder, f"v{FORMAT_VERSION}-{name}")
 
-    def has(self, indices: Any) -> NDArray[np.bool_]:
-        return self._records["is_there"][indices]
-
-    def __getitem__(self, indices: Any) -> NDArray[Any]:
-        """Indexed as one array would be. An item that was left out is zeros."""
-        return self._records["array"][indices]
+    def take(self, indices: Indices, *within: Indices) -> tuple[NDArray[Any], NDArray[np.bool_]]:
+        """These items' arrays, or a row `within` each, and which of them were not left out."""
+        size = self._record.itemsize
+        with suppress(OSError):  # or the disk would be asked for one after the other
+            for start in (_HEADER + size * indices).tolist():
+                past = start % mmap.PAGESIZE
+                self._memory.madvise(mmap.MADV_WILLNEED, start - past, size + past)
+        records = np.frombuffer(self._memory, self._record, self._count, _HEADER)
+        return records["array"][indices, *within], records["is_there"][indices]
 
     def fill(self, encode: Encode, verb: str, unit: str) -> None:
         """Compute what any host lacks, and map the file. All ranks call, and raise, together."""
@@ -93,7 +98,7 @@ class Encodings:
                             os.remove(self.path)
                     raise
             # It is opened anew, because NFS shows another host's writes only then.
-            self._records = self._together(self._map)
+            self._memory = self._together(self._map)
 
     def _share_out(self, encode: Encode, start: int, file: IO[bytes] | None, bar: Bar) -> None:
         """In each turn, every rank computes one part and sends it to the ranks that write."""
@@ -152,12 +157,12 @@ class Encodings:
             with suppress(OSError):  # a write that has failed fails again here
                 file.close()
 
-    def _map(self) -> NDArray[Any]:
+    def _map(self) -> mmap.mmap:
         """The map keeps the file open, and locked, for as long as it lives."""
         with self._opened() as file:
             if os.fstat(file.fileno()).st_size != self._bytes:
                 raise OSError("it was removed while it was being written")
-            return np.asarray(np.memmap(file, self._record, "r", _HEADER, self._count))
+            return mmap.mmap(file.fileno(), self._bytes, access=mmap.ACCESS_READ)
 
     def _claim(self, lacks: bool) -> bool:
         """Whether this rank writes. Of those that share a disk, only one can make the marker."""

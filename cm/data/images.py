@@ -145,7 +145,7 @@ class Labelled(Dataset):
     def _decoded(self, indices: Indices) -> NDArray[Any]:
         if self._cache is None:
             return np.stack([self._decode(index) for index in indices.tolist()])
-        arrays, has = self._cache[indices], self._cache.has(indices)
+        arrays, has = self._cache.take(indices)
         if has.all():
             return arrays
         rows = zip(indices.tolist(), arrays, has, strict=True)

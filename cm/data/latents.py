@@ -69,12 +69,12 @@ class CachedLatents(Latents):
         self._kept.fill(self._encode, "encoding", f"pictures with {spec.vae}")
 
     def examples(self, indices: Indices, draws: Draws, with_x: bool = True) -> Examples:
-        for index in indices[~self._kept.has(indices)].tolist():
+        sides = is_mirrored(draws, self.flip_share) & self._data.random_flip
+        posteriors, are_there = self._kept.take(indices, sides.astype(int))
+        for index in indices[~are_there].tolist():
             self.inner.picture(index)  # which names the file
             raise Unreadable(f"Picture {index} could not be encoded. Remove {self._kept.path}.")
-        sides = is_mirrored(draws, self.flip_share) & self._data.random_flip
-        x = draw(self._kept[indices, sides.astype(int)], draws)
-        return self.inner.examples(indices, draws, with_x=False)._replace(x=x)
+        return self.inner.examples(indices, draws, with_x=False)._replace(x=draw(posteriors, draws))
 
     def is_mapped(self, with_x: bool = True) -> bool:
         return self.inner.is_mapped(with_x=False)
@@ -113,4 +113,4 @@ def _digest(pictures: Dataset) -> str:
 
     marks = Encodings("digests", None, len(pictures), (8,), np.uint8)
     marks.fill(lambda some: in_threads(mark, some), "reading", "pictures")
-    return hashlib.sha256(marks[:].tobytes()).hexdigest()
+    return hashlib.sha256(marks.take(np.arange(len(pictures)))[0].tobytes()).hexdigest()

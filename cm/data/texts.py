@@ -63,7 +63,8 @@ class Texts(Wrapped):
             with dist_util.on_own_device():  # each alone, or its rounding would depend on the batch
                 each = [self._encoder.encode([caption], dist_util.dev()) for caption in captions]
             return {name: torch.cat([one[name] for one in each]).numpy() for name in self._shapes}
-        text, rest = {}, self._kept[[self._rows[caption] for caption in captions]]
+        rest, _ = self._kept.take(np.array([self._rows[caption] for caption in captions]))
+        text = {}
         for name, shape in self._shapes.items():
             flat, rest = np.hsplit(rest, [math.prod(shape)])
             text[name] = flat.reshape(-1, *shape)

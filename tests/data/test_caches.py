@@ -198,7 +198,7 @@ def test_a_whole_cache_serves_from_a_read_only_folder(monkeypatch):
 def numbers(key="numbers", encode=lambda items: items, **options):
     kept = Encodings("pictures", (key,), 10, (100,), **options)
     kept.fill(lambda items: [np.full(100, item) for item in encode(items)], "making", "rows")
-    assert kept[:][:, -1].tolist() == list(range(10))
+    assert kept.take(np.arange(10))[0][:, -1].tolist() == list(range(10))
     return kept
 
 
@@ -272,7 +272,7 @@ def test_the_ranks_share_the_decoding_with_or_without_a_shared_disk():
     [
         ("cuda", {0}, 0, True),
         ("cuda", {0}, 1e9, False),
-        ("cuda", {0, 1}, 0, False),
+        ("cuda", {0, 1, 2}, 0, False),
         ("cpu", {0}, 0, False),
     ],
 )
@@ -285,5 +285,6 @@ def test_a_gpu_rank_that_decodes_for_long_on_one_core_says_so_once(
     monkeypatch.setattr(devices, "cores", lambda: cores)
     monkeypatch.setattr(os, "cpu_count", lambda: 8)
     monkeypatch.setattr(readers, "_PATIENCE_SECONDS", seconds)
+    monkeypatch.setattr(readers, "_seconds_spent", 0.0)
     images()
     assert capsys.readouterr().err.count("--bind-to none") == warns
