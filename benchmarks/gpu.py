@@ -45,7 +45,8 @@ CALLS = {
     "1": [
         Part("readme", 100, [_PARTS, "readme"]),
         Part("nccl_tests", 120, [_TESTS, "nccl"], ["pytest"]),
-        Part("graph_tests", 100, [_TESTS, "graphs"], ["pytest"]),
+        Part("text_tests", 30, [_TESTS, "text"], ["pytest", "diffusers", "transformers"]),
+        Part("graph_tests", 90, [_TESTS, "graphs"], ["pytest"]),
         Part("memory_imagenet64", 70, [_MEMORY, "imagenet64-low"]),
         Part("memory_lsun256", 80, [_MEMORY, "lsun256-low"]),
     ],
@@ -57,7 +58,7 @@ CALLS = {
     "3": [
         Part("dit", 100, [_PARTS, "dit"]),
         Part("diffusers_16", 190, [_PARTS, "diffusers", "--batch", 16], ["diffusers"]),
-        Part("other_tests", 200, [_TESTS, "others"], ["pytest"]),
+        Part("other_tests", 180, [_TESTS, "others"], ["pytest"]),
     ],
 }
 

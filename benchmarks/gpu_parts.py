@@ -117,13 +117,14 @@ def working_ms(stage: int, **flags: Any) -> float:
 
 
 def forecasts(**flags: Any) -> list[float]:
-    """The gigabytes that --dry_run expects in each stage."""
+    """The gigabytes that --dry_run expects in each stage, less the room for previews."""
     data = common.noise_images(Path("noise.npy"), 64, flags["image_size"])
     typed = flags | {"data_dir": data, "dry_run": True}
     lines: list[str] = []
     with log.copied_to(lines.append, stdout=False):
         cli.run("image_train", [w for name, v in typed.items() for w in (f"--{name}", spell(v))])
-    return [float(size) for size in re.findall(r"peak memory: (\S+)", "\n".join(lines))]
+    sizes = re.findall(r"peak memory: (\S+).*\n(?:.*graphs ([\d.]+))?", "\n".join(lines))
+    return [float(peak) - float(beside_graphs or 0) for peak, beside_graphs in sizes]
 
 
 def updated_parameters(objective: Any) -> float:

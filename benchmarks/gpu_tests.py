@@ -13,10 +13,12 @@ import pytest
 
 ROOT = Path(__file__).resolve().parent.parent
 GROUPS = {
-    "nccl": "test_nccl.py",
-    "graphs": "not test_nccl.py and (test_graphs.py or replayed)",
-    "others": "not (test_nccl.py or test_graphs.py or replayed)",
+    "nccl": ("test_nccl.py", 3),  # each starts two more processes
+    "text": ("prompt", 1),
+    "graphs": ("test_graphs.py", 4),
+    "others": ("not (test_nccl.py or prompt or test_graphs.py)", 8),
 }
+"""What pytest's -k selects, and the most processes. The tests wait for the host, not the GPU."""
 # What a bare machine may lack.
 _ABSENT = re.compile(r"No module named '(?!cm\b|tests\b)\w+'|No such file or directory: 'mpiexec'")
 
@@ -44,7 +46,8 @@ class Reporter:
         if outcome == "failed":
             self.say(failed=report.nodeid, error=(errors or report.longreprtext)[-400:])
         elif outcome == "skipped":
-            cause = absent[0] if absent else str(report.longrepr[-1])
+            why = report.longrepr  # a skip's is its file, line and reason
+            cause = absent[0] if absent else why[-1] if isinstance(why, tuple) else str(why)[-200:]
             if cause not in self._causes:
                 self._causes.add(cause)
                 self.say(skipped=report.nodeid, cause=cause)
@@ -60,11 +63,10 @@ def main() -> None:
     parser.add_argument("group", choices=GROUPS)
     args, for_pytest = parser.parse_known_args()
     os.chdir(ROOT)
-    files = [path for path in Path("tests").rglob("test_*.py") if "mark.gpu" in path.read_text()]
-    line = [*map(str, sorted(files)), "-m", "gpu", "-k", GROUPS[args.group], "-v", "--tb=short"]
+    selection, most = GROUPS[args.group]
+    line = ["-m", "gpu", "-k", selection, "-v", "--tb=short"]
     line += ["--continue-on-collection-errors", "-p", "no:cacheprovider"]
-    # The tests wait for the host, not the GPU. Those of NCCL each start two more processes.
-    workers = min(len(os.sched_getaffinity(0)) // 2, 3 if args.group == "nccl" else 8)
+    workers = min(len(os.sched_getaffinity(0)) // 2, most)
     if workers > 1 and find_spec("xdist"):
         line += ["-n", str(workers)]
     reporter = Reporter()
