@@ -1,11 +1,14 @@
-"""What cm chooses for each card, and the ways of sharding on two."""
+"""What cm chooses for each card, and jobs on two cards."""
+
+from pathlib import Path
 
 import pytest
 
-from tests import support
+from tests import docs_inputs, pipelines, support
 from tests.gpu.commands import on_gpu, train_on_gpu
 from tests.simulated_gpu.counters import counting
-from tests.support import SMALL, cli, difference
+from tests.support import METHODS, SMALL, cli, difference
+from tests.text.test_tuning import PRIOR
 
 DEFAULT = SMALL | {"precision": "auto", "training_mode": "dmd", "total_training_steps": 12}
 
@@ -38,3 +41,31 @@ def test_two_cards_train_as_one_cpu_however_they_shard():
     support.train(out_dir="cpu", **flags)
     for way in ways:
         assert difference("cpu/ema_power0.1_000006.pt", f"{way}/ema_power0.1_000006.pt") < 1e-4
+
+
+@pytest.mark.slow
+def test_the_other_jobs_on_two_cards():
+    pytest.importorskip("peft")
+    for name in ("sd", "rex", "photos", "scans/train", "facebook/dinov2-small"):
+        docs_inputs.make(name)
+    support.tiny_vae("vae")
+    short = SMALL | {"total_training_steps": 3, "precision": "auto", "preview_interval": 3}
+    scored = {"features": "facebook/dinov2-small", "eval_interval": 3, "eval_samples": 4}
+    scans, few = {"data_dir": "scans/train"}, {"num_samples": 3, "steps": 2}
+    lines = {
+        "lora": ("subject_train", pipelines.line("sd", "subject_train", output_dir=None, **PRIOR)),
+        "prompted": ("image_sample", few | {"model_path": "lora", "prompt": "a dog"}),
+        "latent": ("image_train", short | scored | {"data_dir": "photos", "vae": "vae"}),
+        "ddpm": ("image_train", short | METHODS["ddpm"] | {"data_dir": "photos"}),
+        "nll": ("image_nll", {"model_path": "ddpm", "data_dir": "photos", "num_samples": 3}),
+        "edited": (
+            "image_edit",
+            {"model_path": "latent", "input": "rex", "task": "denoise", "label": "cat"},
+        ),
+        "masks": ("segmentation_train", short | scans | {"val_data_dir": "scans/train"}),
+        "segmented": ("segmentation_sample", scans | {"model_path": "masks", "steps": 2}),
+    }
+    commands = [(name, flags | {"out_dir": out}) for out, (name, flags) in lines.items()]
+    support.launch_each(commands, 2, gpu="t4")
+    assert all(any(Path(out).iterdir()) for out in lines)
+    assert len({path.read_bytes() for path in Path("dogs").iterdir()}) == 3

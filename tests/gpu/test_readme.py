@@ -42,7 +42,7 @@ def test_the_default_method_on_four_ranks_and_sampling_on_two():
     count = len(samples(folder)["arr_0"])
     cli("image_sample", model_path=folder.parent, num_samples=count, out_dir="cpu").ok()
     on_gpus, on_cpu = (samples(name)["arr_0"].astype(float) for name in (folder, "cpu"))
-    assert abs(on_gpus - on_cpu).mean() < 0.1 * on_cpu.std()
+    assert abs(on_gpus - on_cpu).mean() < 0.02 * on_cpu.std()
 
 
 def test_both_with_graphs():
