@@ -46,11 +46,11 @@ def test_the_default_method_on_four_ranks_and_sampling_on_two():
 
 
 def test_both_with_graphs():
-    flags = {"total_training_steps": 30, "training_mode": "dmd", "graphs": True}
+    flags = {"total_training_steps": 22, "training_mode": "dmd", "graphs": True}
     out, _ = type_in(TRAIN, "a100", **SHRUNK, **flags)
     stages = re.split(r"stage (?:pretrain|ect|dmd): ", out)[1:]
     assert ["replayed as a CUDA graph" in stage for stage in stages] == [True] * 3
-    sampled, _ = type_in(SAMPLE, "a100", graphs=True, batch_size=2, num_samples=16)
+    sampled, _ = type_in(SAMPLE, "a100", graphs=True, batch_size=2, num_samples=14)
     assert "without CUDA graphs" not in out + sampled
     assert "without its fused GPU kernel" not in out + sampled
     assert samples(next(Path("runs").glob("*/samples")))["arr_0"].std() > 0

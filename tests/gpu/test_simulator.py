@@ -13,7 +13,7 @@ from tests.simulated_gpu import Fault
 
 pytestmark = pytest.mark.simulated
 if torch.cuda.is_available() and not torch.version.cuda:
-    from tests.simulated_gpu import kernels, waits
+    from tests.simulated_gpu import waits
     from tests.simulated_gpu.counters import counting
 MIB = 2**20
 
@@ -117,7 +117,7 @@ def test_a_wait_in_autograds_thread_counts_but_not_a_loaders_or_a_users():
     assert threads and threading.main_thread() not in threads
 
 
-def test_a_foreach_call_on_the_slow_path(monkeypatch):
+def test_a_foreach_call_on_the_slow_path():
     dense, half = [ones(4, 4), ones(4, 4)], [ones(4, 4, dtype=torch.bfloat16)] * 2
     padded = [ones(4, 8)[:, :4]] * 2
     with counting() as counts:
@@ -126,7 +126,6 @@ def test_a_foreach_call_on_the_slow_path(monkeypatch):
         torch._foreach_add_(dense, half)
     assert counts.kernels == {"_foreach_add_": 1 + 2, "_foreach_copy_": 1}
     assert len(counts.slow_foreach) == 1
-    monkeypatch.setattr(kernels, "REFUSE_SLOW_FOREACH", True)
     for other in (half, padded, [t.T for t in dense]):
         with pytest.raises(Fault, match="a kernel for each tensor"):
             as_cms("lambda a, b: torch._foreach_add_(a, b)")(dense, other)
