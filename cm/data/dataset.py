@@ -118,7 +118,6 @@ class Dataset(ABC):
     captions: Sequence[str] = ()  # each once
     flip_share = 0.5  # of the pictures that --random_flip mirrors
     is_cropped_anew = False  # whether a picture differs from use to use by more than its side
-    device_bytes = 0  # of the activations of the encoders that it runs on the device for a batch
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -160,7 +159,6 @@ class Wrapped(Dataset):
         self.fingerprint, self.summary = inner.fingerprint, inner.summary
         self.is_latent, self.captions = inner.is_latent, inner.captions
         self.flip_share, self.is_cropped_anew = inner.flip_share, inner.is_cropped_anew
-        self.device_bytes = inner.device_bytes
 
     def __len__(self) -> int:
         return len(self.inner)

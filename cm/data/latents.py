@@ -27,10 +27,16 @@ def draw(posteriors: NDArray[np.float32], draws: Draws) -> NDArray[np.float32]:
     return x
 
 
+def is_encoded_live(pictures: Dataset, data: Data) -> bool:
+    """Whether the VAE runs for each batch. Pictures that change from use to use can't be cached."""
+    return not pictures.is_latent and (pictures.is_cropped_anew or not data.cache_encodings)
+
+
 def latents_of(pictures: Dataset, data: Data, spec: Spec) -> Dataset:
-    """They are cached unless the pictures change from use to use. All ranks must call."""
-    is_cached = data.cache_encodings and not pictures.is_cropped_anew
-    return CachedLatents(pictures, data, spec) if is_cached else Latents(pictures, spec)
+    """All ranks must call."""
+    if is_encoded_live(pictures, data):
+        return Latents(pictures, spec)
+    return CachedLatents(pictures, data, spec)
 
 
 class Latents(Wrapped):
@@ -40,7 +46,6 @@ class Latents(Wrapped):
         super().__init__(pictures)
         self._vae, self._name, self._turn = Vae(spec), spec.vae, threading.Lock()
         self._vae.prepare(dist_util.dev())
-        self.device_bytes += self._vae.activation_bytes()
 
     def examples(self, indices: Indices, draws: Draws, with_x: bool = True) -> Examples:
         examples = self.inner.examples(indices, draws)
@@ -61,7 +66,7 @@ class CachedLatents(Latents):
 
     def __init__(self, pictures: Dataset, data: Data, spec: Spec) -> None:
         super().__init__(pictures, spec)
-        self._data, self.device_bytes = data, pictures.device_bytes
+        self._data = data
         known = dist_util.from_rank0(pictures.cache_key) or _digest(pictures)
         key = (known, spec.encoding, spec.picture_shape, data.random_flip)
         shape = (2 if data.random_flip else 1, 2, *spec.shape)

@@ -41,8 +41,6 @@ class Texts(Wrapped):
             key = (digest, spec.text_encoder, spec.text_digest, self._shapes)
             self._kept = Encodings("embeddings", key, len(self.captions), (size,))
             self._kept.fill(self._flat, "encoding", f"captions with {spec.text_encoder}")
-        else:
-            self.device_bytes += self._encoder.activation_bytes()
 
     def examples(self, indices: Indices, draws: Draws, with_x: bool = True) -> Examples:
         examples = self.inner.examples(indices, draws, with_x)

@@ -15,11 +15,13 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from cm import dist_util, log
 from cm.data.dataset import Batch
+from cm.data.latents import is_encoded_live
 from cm.diffusion.condition import Condition
 from cm.diffusion.half_weights import HalfWeights
 from cm.diffusion.model import Model
 from cm.diffusion.options import Spec
 from cm.diffusion.text import TextEncoder
+from cm.diffusion.vae import Vae
 from cm.generation.over_ranks import default_batch
 from cm.methods import phases
 from cm.methods.base import Stage
@@ -34,7 +36,7 @@ _USABLE = 0.8  # the rest is for the allocator's gaps, the libraries' workspaces
 # The compiler doesn't use the fused norm. This is what a U-Net without it saves, at the most.
 _COMPILED = 2.5
 _META = torch.device("meta")
-_PARTS = ("weights", "gradients", "optimizer", "averages", "activations", "graphs")
+_PARTS = ("weights", "gradients", "optimizer", "averages", "activations", "encoders", "graphs")
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,7 @@ class Estimate:
     optimizer: int
     averages: int
     activations: int
+    encoders: int
     graphs: int
     flops: int
 
@@ -137,9 +140,18 @@ def estimate(
         optimizer=(single + adam) // ranks,
         averages=0 if offloaded else len(options.ema_rate) * averaged // ranks,
         activations=int(unfused * activations),
+        encoders=_encoder_bytes(plan, materials),
         graphs=beside_pool,
         flops=round(flops) // microbatch,
     )
+
+
+def _encoder_bytes(plan: TrainPlan, materials: Materials) -> int:
+    """The activations of the frozen encoders that the loader's threads may run beside a step."""
+    size = TextEncoder(plan.spec).activation_bytes() if plan.spec.text_encoder else 0
+    if plan.spec.vae and is_encoded_live(materials.pictures, plan.data):
+        size += Vae(plan.spec).activation_bytes()
+    return size
 
 
 def _gathered_at_once(model: Model) -> int:
@@ -196,9 +208,9 @@ def microbatch(plan: TrainPlan, materials: Materials, stage: Stage, ranks: int) 
     fits, fails = 1, most + 1
     trial = most
     while fails - fits > 1:
-        found = estimate(plan, materials, stage, trial, ranks)
+        forecast = estimate(plan, materials, stage, trial, ranks)
         # Building an objective may hold a collective, so all ranks must search alike.
-        peak, activations = max(dist_util.all_gather((found.peak, found.activations)))
+        peak, activations = max(dist_util.all_gather((forecast.peak, forecast.activations)))
         fits, fails = (trial, fails) if peak <= room else (fits, trial)
         # Activations grow about in proportion, so this guess ends the search in a few passes.
         guess = trial * (room - peak + activations) // max(activations, 1)
@@ -210,13 +222,14 @@ def dry_run(plan: TrainPlan, materials: Materials) -> None:
     ranks = plan.run.dry_run_ranks or dist_util.world_size()
     for stage in plan.stages:
         size = microbatch(plan, materials, stage, ranks)
-        found = estimate(plan, materials, stage, size, ranks)
+        forecast = estimate(plan, materials, stage, size, ranks)
         length = f" of {stage.steps} steps" if plan.total < FOREVER else ""
         log.say(f"stage {stage.name}{length}: {build.batch_line(plan.batch(stage), ranks, size)}")
-        log.say(f"  parameters: {found.parameters:,}")
-        log.say(f"  FLOPs a step: {found.flops * plan.batch(stage):.3e} over all ranks")
+        log.say(f"  parameters: {forecast.parameters:,}")
+        log.say(f"  FLOPs a step: {forecast.flops * plan.batch(stage):.3e} over all ranks")
         log.say(
-            f"  expected peak memory: {found.peak / 1e9:.3f} GB on each rank's "
+            f"  expected peak memory: {forecast.peak / 1e9:.3f} GB on each rank's "
             f"{dist_util.dev().type}"
         )
-        log.say("    " + ", ".join(f"{part} {getattr(found, part) / 1e9:.3f}" for part in _PARTS))
+        sizes = {part: getattr(forecast, part) for part in _PARTS}
+        log.say("    " + ", ".join(f"{part} {n / 1e9:.3f}" for part, n in sizes.items() if n))

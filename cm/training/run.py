@@ -56,8 +56,7 @@ def train(
             formats, monitors = logs.formats(plan.reporting), Monitors(plan, materials)
             materials.data.rest_encoders()
             if device.type == "cuda":  # by now it holds any feature network, and live encoders
-                taken = torch.cuda.memory_allocated(device) + materials.data.dataset.device_bytes
-                materials = replace(materials, resident=taken)
+                materials = replace(materials, resident=torch.cuda.memory_allocated(device))
         if fresh:
             folder = dist_util.from_rank0(lambda: new_folder(*storage.split(folder)))
         if not used:

@@ -34,9 +34,9 @@ def test_the_forecast_leaves_room_for_an_encoder_that_runs_beside_the_step(encod
             torch.cuda.reset_peak_memory_stats()
             weights = torch.cuda.memory_allocated()
             batch_of(materials.data.dataset, range(4))
-            planned = materials.data.dataset.device_bytes
-            peaks.append((torch.cuda.max_memory_allocated() - weights, planned))
-            assert materials.resident > planned
+            used = torch.cuda.max_memory_allocated() - weights
+            planned = memory.estimate(plan, materials, plan.stages[0], 1, 1).encoders
+            peaks.append((used, planned))
         return choose(plan, materials, *rest)
 
     monkeypatch.setattr(memory, "microbatch", measuring)
