@@ -198,7 +198,7 @@ class Saver:
         )
         return UserError(
             f"{what}, so the run stops unsaved. {kept} Lower --lr, set --max_grad_norm 1, or use "
-            "--precision bf16 or fp32."
+            "--precision fp32."
         )
 
     def finish(self) -> None:

@@ -28,7 +28,7 @@ from cm.methods.base import Stage
 from cm.networks import graphs
 from cm.planning.train_plan import FOREVER, TrainPlan
 from cm.rng import Rng
-from cm.training import build, optim
+from cm.training import build, muon, optim
 from cm.training.materials import Materials
 from cm.training.state import saves_launches, split_evenly
 
@@ -139,7 +139,7 @@ def estimate(
         gradients=gradients,
         optimizer=(single + adam) // ranks,
         averages=0 if offloaded else len(options.ema_rate) * averaged // ranks,
-        activations=int(unfused * activations),
+        activations=max(int(unfused * activations), muon.workspace_bytes(single // ranks)),
         encoders=_encoder_bytes(plan, materials),
         graphs=beside_pool,
         flops=round(flops) // microbatch,

@@ -57,6 +57,11 @@ def inner_matrices(net: nn.Module) -> list[Tensor]:
     return [p for p in wide if id(p) not in tables]
 
 
+def workspace_bytes(matrices: int) -> int:
+    """About what a step takes for a while, for that many bytes of fp32 matrices."""
+    return 3 * min(matrices, 4 * _STACKED)
+
+
 class Muon(DeviceOptimizer):
     """`shapes` gives each parameter's shape as a whole matrix. The iteration runs in `dtype`.
 
