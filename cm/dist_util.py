@@ -162,10 +162,16 @@ def all_reduce(tensor: Tensor) -> Tensor:
 
 def reduce_scatter(flat: Tensor) -> None:
     """`flat` has an equal chunk for each rank. This rank's becomes its sum over the ranks."""
-    if world_size() > 1:
+    if world_size() == 1:
+        return
+    mine = flat.view(world_size(), -1)[rank()]
+    if flat.is_cpu:  # gloo's own is an all-reduce, of twice the bytes
+        dist.all_to_all_single(parts := torch.empty_like(flat), flat, group=job.host_group)
+        torch.sum(parts.view(world_size(), -1), 0, out=mine)
+    else:
         # torch 2.13 has new names for these two collectives, and warns of the old ones.
         run = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
-        run(flat.view(world_size(), -1)[rank()], flat, group=_group_for(flat))
+        run(mine, flat)
 
 
 def all_gather_into(flat: Tensor) -> None:

@@ -52,7 +52,9 @@ class Pointwise(Casting):
 
 
 def enlarge(x: Tensor) -> Tensor:
-    """Nearest-neighbour doubling. As a broadcast it beats `interpolate` on channels-last."""
+    """Nearest-neighbour doubling. On a CPU, the backward pass of a broadcast is slow."""
+    if x.is_cpu:
+        return F.interpolate(x, scale_factor=2)
     batch, channels, height, width = x.shape
     pixels = x.permute(0, 2, 3, 1)[:, :, None, :, None].expand(-1, -1, 2, -1, 2, -1)
     return pixels.reshape(batch, 2 * height, 2 * width, channels).permute(0, 3, 1, 2)
