@@ -33,7 +33,7 @@ class Graphs:
         self._calls: dict[Hashable, partial[Terms]] = {}
         self._graphs: dict[Hashable, tuple[torch.cuda.CUDAGraph, Terms]] = {}
 
-    def note(self, function: Callable[..., Terms], *args: Any) -> Terms:
+    def record_inputs(self, function: Callable[..., Terms], *args: Any) -> Terms:
         """Make a call eagerly, and keep copies of its tensors as a graph's inputs."""
         if (key := _key(function, args)) is not None:
             self._calls[key] = partial(function, *map(_clone, args))
@@ -76,7 +76,7 @@ def _try_graphs(graphs: Graphs, state: TrainState, batch: Batch) -> str:
     trial, microbatch = _Trial(state, batch), state.microbatch
     with graphs.recorder.warming_up():
         trial.run(operator.call, numbers[:1])  # libraries choose their kernels in here
-        eager = trial.run(graphs.note, numbers)
+        eager = trial.run(graphs.record_inputs, numbers)
     fault: str | UserError = ""
     try:
         if state.microbatch < microbatch:  # a pool would leave previews no room

@@ -93,8 +93,8 @@ class TrainState:
         self.step = self.position = 0
         self.scales_loss = objective.model.compute_type == torch.float16
         self._has_dropout = bool(plan.spec.dropout) or has_foreign_code(plan, objective)
-        quick = saves_launches(plan, objective, ranks)
-        models = phases.models(objective).values() if quick else ()
+        in_place = not saves_launches(plan, objective, ranks)
+        models = () if in_place else phases.models(objective).values()
         self.half_weights = HalfWeights(models, objective.frozen_for_good())
         if plan.is_sharded(ranks):
             from cm.training import fsdp  # importing FSDP takes a second
@@ -106,7 +106,7 @@ class TrainState:
                 config,
                 fsdp.Sharded(objective, params, network)
                 if plan.is_sharded(ranks)
-                else Replicated(objective, params, self.half_weights.copies, in_place=not quick),
+                else Replicated(objective, params, self.half_weights.copies, in_place=in_place),
             )
             for config, params in phases.parameters(objective).items()
         ]
@@ -155,8 +155,8 @@ class TrainState:
 
     def shrink_microbatch(self, error: RuntimeError) -> bool:
         """Whether the passes can be tried again after this error. No other rank needs to know."""
-        is_free = self.plan.run.microbatch == "auto" and not self.parallel.passes_are_collective
-        if not (is_free and is_out_of_memory(error)):
+        may_retry = self.plan.run.microbatch == "auto" and not self.parallel.passes_are_collective
+        if not (may_retry and is_out_of_memory(error)):
             return False
         if (size := min(self.microbatch, len(self.rows))) <= 1:
             raise UserError(
