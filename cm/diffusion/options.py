@@ -102,6 +102,7 @@ class Spec(Architecture):
     mask_odds: bool = added(False)  # in continuous time, its network gives the labels' log odds
     scan_windows: tuple[float, ...] = added(())  # low and high for each channel; 0, 0: stretched
     raw_volumes: bool = added(False)  # it takes a scanner's own values
+    loss_encoders: tuple[str, ...] = added(())  # feature networks that its training loss has used
 
     @property
     def picture_shape(self) -> tuple[int, int, int]:
