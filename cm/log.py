@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 class _State:
     rank: int = 0
     stdout: bool = True
+    began: float | None = None  # when the running script began, by time.monotonic
     said: set[str] = field(default_factory=set)
     copies: list[Callable[[str], None]] = field(default_factory=list)
     # A live bar puts a context here that takes it off the screen while a line is written.
@@ -52,6 +53,17 @@ def copied_to(sink: Callable[[str], None], *, stdout: bool = True) -> Iterator[N
     finally:
         state.copies.remove(sink)
         state.stdout = before
+
+
+@contextmanager
+def muted() -> Iterator[None]:
+    """For a rehearsal. Only warnings are shown, and notices are still new afterwards."""
+    before = state.stdout, state.said, state.copies
+    state.stdout, state.said, state.copies = False, set(state.said), []
+    try:
+        yield
+    finally:
+        state.stdout, state.said, state.copies = before
 
 
 def duration(seconds: float) -> str:

@@ -61,6 +61,8 @@ def shrunk(line, name, words):
             added |= dict(zip(flags.split()[::2], flags.split()[1::2], strict=True))
     if "medsegdiff" in line:  # its side network needs this size
         return [*words, *(word for pair in added.items() for word in pair)]
+    if "--budget" in words:  # which sets the length
+        del added["--total_training_steps"]
     if "--config" in words and name == "image_sample":  # the file has the steps
         del added["--steps"]
     return [*words, *(word for pair in added.items() if pair[0] not in words for word in pair)]

@@ -88,7 +88,7 @@ def notes(text: Any, path: str) -> dict[str, Any]:
 
 
 def run_record(text: Any, path: str) -> dict[str, Any]:
-    record = records.read(text, path, _RECORD, {"derived": list[str]})
+    record = records.read(text, path, _RECORD, {"derived": list[str], "budget": str})
     if not 0 <= record["seen"] <= limits.STEPS * limits.BATCH or record["stage_start"] < 0:
         raise Unreadable(f"{path} has an impossible place in its run. {records.RESTORE}")
     return record

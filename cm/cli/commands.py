@@ -174,7 +174,7 @@ COMMANDS = {
 SHORT_NAMES = {"train": "image_train", "sample": "image_sample", "edit": "image_edit"}
 SHORT_FORMS = {full: short for short, full in SHORT_NAMES.items()}
 
-_RUN = "out_dir total_training_steps global_batch_size lr gpus"
+_RUN = "out_dir budget total_training_steps global_batch_size lr gpus"
 _DRAW = "num_samples seed steps out_dir save_png gpus"
 _COMMON = {
     "image_train": f"data_dir {_RUN} image_size training_mode teacher_model_path init_from",

@@ -33,6 +33,7 @@ def main() -> None:
 
 def run(name: str, arguments: Sequence[str] | None = None) -> None:
     """Run one command with `arguments`, or with this process's."""
+    log.state.began = time.monotonic()
     try:
         spawn.die_with_parent()
         launch = launchers.detect()
@@ -41,6 +42,8 @@ def run(name: str, arguments: Sequence[str] | None = None) -> None:
             _run(name, arguments, launch)
     except Exception as error:
         _fail(error)
+    finally:
+        log.state.began = None
 
 
 def _run(name: str, arguments: Sequence[str] | None, launch: launchers.Launch) -> None:

@@ -4,7 +4,7 @@ import itertools
 import math
 from typing import Any
 
-from cm import dist_util, log
+from cm import log
 from cm.data.options import Data, MaskTraining, Scans
 from cm.data.segmentation import intensities
 from cm.data.segmentation.dataset import Masks
@@ -68,8 +68,11 @@ def _masks(request: DataRequest) -> TrainingData:
     held_out = None
     if options.val_data_dir:
         held_out = HeldOut(options.val_data_dir, settings["data_name"], survey, spec)
-        steps = settings.then(precedence.DATA, defaults)["total_training_steps"]
-        defaults["eval_interval"] = math.ceil(steps / _VALIDATIONS) or settings["save_interval"]
+
+    def by_length(steps: int) -> dict[str, int]:
+        interval = math.ceil(steps / _VALIDATIONS) or settings["save_interval"]
+        return {"eval_interval": interval} if options.val_data_dir else {}
+
     usage = (
         Usage((Data, Scans, MaskTraining))
         .without(["labels", "num_classes", "split", "cache_encodings"], "on segmentation")
@@ -77,7 +80,7 @@ def _masks(request: DataRequest) -> TrainingData:
         .without(["dpm_solver"], "in training")
         .without(["val_data_dir"], "with --eval_interval -1", when=_never_validates(settings))
     )
-    return TrainingData(masks, usage, defaults, held_out=held_out)
+    return TrainingData(masks, usage, defaults, held_out=held_out, by_length=by_length)
 
 
 def _never_validates(settings: Settings) -> bool:
@@ -151,7 +154,7 @@ def _size(request: DataRequest, survey: Survey, is_cut: bool) -> Size:
         return Size(*request.settings["image_size"])
     unit = math.lcm(8, request.network.size_unit(request.settings.values()) or 1)
     on_cpu = _SMALL if is_cut else _LARGEST_ON_CPU
-    largest = _LARGEST_ON_GPU if dist_util.dev().type == "cuda" else on_cpu
+    largest = _LARGEST_ON_GPU if request.on_gpu else on_cpu
     side = unit * math.ceil(min(max(survey.usual_size), largest) / unit)
     return Size(side, side)
 

@@ -157,5 +157,5 @@ def _labelled_pictures(request: DataRequest) -> TrainingData:
             )
     usage = data.usage | Usage((Classifying,))
     usage = usage.without(["eval_interval"], "without --val_data_dir", when=validation is None)
-    annealing = {"lr_anneal_steps": settings["total_training_steps"]} if options.anneal_lr else {}
-    return TrainingData(data.dataset, usage, {**data.defaults, **annealing}, validation)
+    annealing = (lambda steps: {"lr_anneal_steps": steps}) if options.anneal_lr else None
+    return TrainingData(data.dataset, usage, data.defaults, validation, by_length=annealing)

@@ -9,6 +9,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from cm import log
 from cm.errors import UserError
+from cm.networks import cards, runtime
 from cm.networks.cpu_attention import BlockedAttention
 
 # Up to here, in half precision, matrix products beat the CPU's fused kernel.
@@ -77,13 +78,17 @@ def choose_kernel(wanted: str, device: torch.device, dtype: torch.dtype, head_si
     return "fused" if obstacle else "flash"
 
 
-@cache
 def flash_obstacle(device: torch.device, dtype: torch.dtype, head_size: int) -> str:
     """Why this GPU cannot train with the flash kernel; empty if it can."""
     if dtype not in (torch.float16, torch.bfloat16):
         return "it needs --precision bf16 or fp16"
-    if torch.cuda.get_device_capability(device) < (8, 0):
-        return f"it needs an Ampere or newer GPU, not a {torch.cuda.get_device_name(device)}"
+    if runtime.capability(device) < (8, 0):
+        return f"it needs an Ampere or newer GPU, not a {runtime.gpu_name(device)}"
+    return "" if cards.assumed else _try_flash(device, dtype, head_size)
+
+
+@cache
+def _try_flash(device: torch.device, dtype: torch.dtype, head_size: int) -> str:
     q = torch.empty(1, 1, 8, head_size, device=device, dtype=dtype, requires_grad=True)
     with torch.enable_grad():
         params = torch.backends.cuda.SDPAParams(q, q, q, None, 0.0, False, False)

@@ -160,13 +160,16 @@ class DitDriver(BuiltInDriver):
     def sized(self, values: Values, workload: Workload) -> dict[str, Any]:
         """On a GPU, DiT-S or DiT-B on at most 256 tokens; on a CPU, a smaller one on 64."""
         channels, *grid = workload.shape
-        most = 256 if workload.on_gpu else 64
+        scale = workload.scale
+        most = 256 if (scale.grid > 16 if scale else workload.on_gpu) else 64
         fitting = [side for side in (2, 4, 8, 16) if grid[0] % side == grid[1] % side == 0] or [1]
         enough = (side for side in fitting if math.prod(grid) <= most * side**2)
         patch = values.get("patch_size", next(enough, fitting[-1]))
         depth, width = (
             (12, 768 if workload.count >= 100_000 else 384) if workload.on_gpu else (4, 128)
         )
+        if scale:
+            depth, width = scale.depth, scale.width
         # Noise cannot pass through a token that is not much wider than its patch.
         width = max(width, 64 * math.ceil(2 * channels * patch**2 / 64))
         unit = 4 * values.get("num_heads", 1)

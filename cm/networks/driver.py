@@ -25,12 +25,28 @@ Values = Mapping[str, Any]
 
 
 @dataclass(frozen=True)
+class Scale:
+    """How large a network a budget affords.
+
+    A U-Net has `channels` and `blocks`, and folds patches of inputs that are wider than `grid`.
+    A transformer has `depth` and `width`.
+    """
+
+    channels: int
+    blocks: int
+    grid: int
+    depth: int
+    width: int
+
+
+@dataclass(frozen=True)
 class Workload:
-    """`count` tensors of this shape to learn from."""
+    """`count` tensors of this shape to learn from. Without a `scale`, the device decides it."""
 
     shape: tuple[int, int, int]
     count: int
     on_gpu: bool
+    scale: Scale | None = None
 
 
 class Driver:

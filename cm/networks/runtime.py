@@ -13,6 +13,7 @@ from importlib.util import find_spec
 import torch
 
 from cm.errors import UserError
+from cm.networks import cards
 from cm.networks.options import Runtime
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -21,10 +22,23 @@ _CPP_COMPILERS = {"Darwin": "clang++", "Windows": "cl"}  # torch looks for these
 _NO_TENSOR_CORES = re.compile(r"\b(GTX 16\d\d|MX\d{3}|T\d{3,4}|CMP 30HX)\b")
 
 
+def planned_device(own: torch.device) -> torch.device:
+    """The device that a plan is for. Under --dry_run_gpu, no tensor may be put on it."""
+    return torch.device("cuda") if cards.assumed else own
+
+
+def capability(device: torch.device) -> tuple[int, int]:
+    return cards.assumed.capability if cards.assumed else torch.cuda.get_device_capability(device)
+
+
+def gpu_name(device: torch.device) -> str:
+    return cards.assumed.name if cards.assumed else torch.cuda.get_device_name(device)
+
+
 def has_bf16(device: torch.device) -> bool:
     """Whether bf16 runs in hardware; emulated, it is slower than fp32."""
     if device.type == "cuda":
-        return torch.cuda.get_device_capability(device) >= (8, 0)
+        return capability(device) >= (8, 0)
     return device.type == "cpu" and bool(torch.cpu._is_avx512_bf16_supported())
 
 
@@ -32,8 +46,8 @@ def has_tensor_cores(device: torch.device) -> bool:
     """Whether fp16 is several times faster than fp32, and is summed in fp32."""
     return (
         device.type == "cuda"
-        and torch.cuda.get_device_capability(device) >= (7, 0)
-        and not _NO_TENSOR_CORES.search(torch.cuda.get_device_name(device))
+        and capability(device) >= (7, 0)
+        and not _NO_TENSOR_CORES.search(gpu_name(device))
     )
 
 
@@ -48,9 +62,7 @@ def precision(runtime: Runtime, device: torch.device) -> str:
     if name == "auto":
         return "bf16" if has_bf16(device) else "fp16" if has_tensor_cores(device) else "fp32"
     if name == "bf16" and device.type == "cuda" and not has_bf16(device):
-        raise UserError(
-            f"A {torch.cuda.get_device_name(device)} has no bf16. Use --precision fp16 or auto."
-        )
+        raise UserError(f"A {gpu_name(device)} has no bf16. Use --precision fp16 or auto.")
     return name
 
 

@@ -10,6 +10,7 @@ from cm import storage
 from cm.checkpoints import run_folder
 from cm.errors import UserError
 from cm.flags import flags_of, spell
+from cm.planning import budget
 from cm.planning.foreign_options import DiffusersScript
 from cm.planning.precedence import RESUMED
 from cm.planning.settings import Settings
@@ -91,6 +92,9 @@ def length(settings: Settings, epoch: Epoch, ranks: int) -> Length:
     given = settings.given
     own: dict[str, Any] = {}
     if "train_batch_size" not in settings.known:  # cm's own scripts count no batch by the rank
+        ranks = 1
+    in_flops = settings["budget"] and not budget.parse(settings["budget"]).is_time
+    if in_flops and not given.keys() & set(_OF_THE_BATCH):  # it trains the same on any ranks
         ranks = 1
     per_rank = given.get(_OF_THE_BATCH[0], epoch.usual_batch) * given.get(_OF_THE_BATCH[1], 1)
     usual = {"global_batch_size": per_rank * ranks * epoch.pictures}

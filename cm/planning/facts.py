@@ -46,6 +46,7 @@ class DataFacts:
 
     `defaults` are flags that suit this kind of data, and `usage` says which flags opened it.
     `restated` are flags that the user gave in terms of the data, such as a length in epochs.
+    `by_length` gives the defaults that follow from the run's steps.
     """
 
     count: int
@@ -54,6 +55,7 @@ class DataFacts:
     defaults: Mapping[str, Any] = field(default_factory=dict)
     usage: Usage = field(default_factory=Usage)
     restated: Mapping[str, Any] = field(default_factory=dict)
+    by_length: Callable[[int], Mapping[str, Any]] | None = None
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -71,6 +73,7 @@ class Facts:
 
     `base` is the model that the run starts or resumes from. `paths` has the absolute forms of the
     flags that name local files. `data` is None until the data has been opened.
+    A new run with a budget is sized for `flops`, and `budgeted` has its length and batch.
     """
 
     ranks: int = 1
@@ -83,6 +86,8 @@ class Facts:
     paths: Mapping[str, str] = field(default_factory=dict)
     data: DataFacts | None = None
     short_of_memory: bool = False  # for the default method's further networks
+    flops: float = 0
+    budgeted: Mapping[str, int] = field(default_factory=dict)
 
     @property
     def record(self) -> Mapping[str, Any]:

@@ -8,6 +8,7 @@ from cm.diffusion.options import Spec
 from cm.flags import flag
 from cm.methods import table as methods
 from cm.metrics.options import Features
+from cm.networks.cards import CARDS
 from cm.networks.options import POOLS, Runtime
 from cm.planning.presets import PRESETS
 
@@ -26,6 +27,11 @@ class Run:
     )
     preset: str = flag("", "a named set of flags", choices=("", *PRESETS))
     seed: int = flag(0, "fixes the weights' start, the data order and all noise")
+    budget: str = flag(
+        "",
+        "a time (20m, 8h) or FLOPs (1e14) to spend; it chooses the size, network, batch and length",
+        since=2,
+    )
     total_training_steps: int = flag(
         0, "updates in all, every stage included; 0: until stopped", low=0, high=limits.STEPS
     )
@@ -45,6 +51,9 @@ class Run:
     predict_xstart: bool | None = flag(None, "the same as --prediction x0")
     dry_run: bool = flag(False, "print parameters, FLOPs and peak memory, and train nothing")
     dry_run_ranks: int | None = flag(None, "plan the dry run for this many ranks", low=1, high=1024)
+    dry_run_gpu: str = flag(
+        "", "plan the dry run for this GPU, and estimate its time", choices=("", *CARDS), since=2
+    )
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ from cm.planning.settings import Settings
 
 RESUMED, BASE, PRESET, FAMILY = "resumed run", "base model", "preset", "family"
 COMMAND, DATA, SIZING, METHOD = "command", "data", "sizing", "method"
+BUDGET = "budget"
 _PRETRAIN_SHARE = 0.6
 # A record that lacks these had them off.
 _FOR_NEW_RUNS = ("tune_teacher", "matching_momentum", "critic_coupling")
@@ -46,6 +47,7 @@ def settle(typed: Settings, command: TrainCommand, facts: Facts) -> Settings:
     settings = following.from_config(settings, facts)
     lineage = lineage_of(settings, command, facts.record)
     settings = settings.then(RESUMED, resuming.flags(settings, command, facts))
+    settings = settings.then(BUDGET, facts.budgeted)
     settings = settings.then(BASE, _inherited(settings, facts, lineage))
     # The mode of a preset or family beats the base model's.
     if "training_mode" in lineage.values:
@@ -76,6 +78,8 @@ def settle(typed: Settings, command: TrainCommand, facts: Facts) -> Settings:
     if facts.data is None:
         return settings
     settings = settings.then(DATA, facts.data.defaults)
+    if facts.data.by_length:
+        settings = settings.then(DATA, facts.data.by_length(settings["total_training_steps"]))
     if settings["vae"]:
         settings = settings.then(DATA, _for_latents(settings))
     settings = _sized(settings, command, facts, facts.data)
@@ -180,7 +184,8 @@ def _sized(settings: Settings, command: TrainCommand, facts: Facts, data: DataFa
     size, pretrained = data.traits["image_size"], facts.base is not None
     settings = settings.then(SIZING, {"image_size": size})
     if not pretrained:
-        workload = Workload(data.shape, data.count, facts.on_gpu)
+        scale = sizing.scale_for(facts.flops, data.count) if facts.flops else None
+        workload = Workload(data.shape, data.count, facts.on_gpu, scale)
         settings = settings.then(SIZING, network.sized(settings.values(), workload))
     settings = settings.then(SIZING, sizing.run_length(settings, data.count, facts.on_gpu))
     settings = settings.then(SIZING, sizing.optimization(settings, network, pretrained))

@@ -30,6 +30,7 @@ def flags(settings: Settings, command: TrainCommand, facts: Facts) -> dict[str, 
         return {}
     assert facts.base is not None
     folder, before = facts.resumed.folder, dict(facts.record["flags"])
+    before |= {"budget": facts.record["budget"]} if "budget" in facts.record else {}
     if foreign := [name for name in before if name not in settings.known]:
         raise UserError(
             f"{folder} is a run of {facts.record['command']}, with --{foreign[0]}. "

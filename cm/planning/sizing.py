@@ -1,21 +1,71 @@
 """Defaults that suit the data and the device. None depends on the number of ranks."""
 
-from typing import Any
+import math
+from typing import Any, NamedTuple
 
 from cm.flags import Size
-from cm.networks.driver import Driver
+from cm.networks.driver import Driver, Scale
 from cm.planning.settings import Settings
 
 
+class Rung(NamedTuple):
+    """From `flops` on, a budget gets this `side` and, with so many `pictures`, this `scale`."""
+
+    flops: float
+    side: int
+    pictures: int
+    scale: Scale
+
+
+LADDER = (
+    Rung(0, 16, 0, Scale(channels=32, blocks=1, grid=8, depth=2, width=96)),
+    Rung(2e13, 32, 0, Scale(channels=32, blocks=1, grid=16, depth=4, width=96)),
+    Rung(8e13, 32, 0, Scale(channels=48, blocks=1, grid=16, depth=4, width=128)),  # CPU hours
+    Rung(3e15, 32, 0, Scale(channels=64, blocks=2, grid=32, depth=8, width=256)),
+    Rung(3e16, 48, 300, Scale(channels=96, blocks=2, grid=48, depth=8, width=384)),
+    Rung(6e17, 64, 1000, Scale(channels=128, blocks=2, grid=64, depth=12, width=384)),
+    Rung(1.5e18, 128, 2000, Scale(channels=160, blocks=2, grid=64, depth=12, width=768)),
+    Rung(5e19, 256, 30_000, Scale(channels=192, blocks=2, grid=128, depth=24, width=1024)),
+)  # fmt: skip
+MOST_PASSES = 2000
+"""Over the data, in a run with a budget. With more, a model learns its pictures by heart."""
+
+
+def most_images(count: int) -> int:
+    """How many a budget may spend on a data set of `count` pictures."""
+    return MOST_PASSES * count
+
+
+def scale_for(flops: float, count: int) -> Scale:
+    return [rung for rung in LADDER if rung.flops <= flops and rung.pictures <= count][-1].scale
+
+
+def batch_for(images: float) -> int:
+    """For a run over so many images. It grows as their cube root, so the steps grow faster."""
+    return 2 ** min(max(int(math.log2(max(images, 1)) / 3), 4), 10)
+
+
 def image_size(
-    settings: Settings, network: Driver, latent_factor: int, seen: Size, uniform: bool, on_gpu: bool
+    settings: Settings,
+    network: Driver,
+    latent_factor: int,
+    seen: Size,
+    uniform: bool,
+    on_gpu: bool,
+    flops: float = 0,
 ) -> Size:
-    """The pictures' own size if they share a modest one that the network divides; else a square."""
+    """The pictures' own size if they share a modest one that the network divides; else a square.
+
+    `flops` are the budget's, if there is one.
+    """
     if "image_size" in settings:
         return Size(*settings["image_size"])
     unit = network.size_unit(settings.values()) or (4 if min(seen) >= 8 * latent_factor else 1)
     unit *= latent_factor
     limit = (32 if on_gpu else 16) * max(2, latent_factor)
+    if flops:
+        side = [rung.side for rung in LADDER if rung.flops <= flops][-1]
+        limit = min(side // 2 * max(2, latent_factor), LADDER[-1].side)
     if uniform and seen.height * seen.width <= limit**2 and not any(side % unit for side in seen):
         return seen
     side = max(unit, min(*seen, limit) // unit * unit)

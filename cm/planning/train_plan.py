@@ -29,7 +29,8 @@ from cm.planning.usage import Usage
 FOREVER = 10**12
 _OF_THE_LAUNCH = (
     "out_dir", "resume_checkpoint", "gpus", "dry_run", "dry_run_ranks", "batch_size",
-    "predict_xstart", "base_model", *flags_of(DiffusersScript, DreamboothScript),
+    "dry_run_gpu", "budget", "predict_xstart", "base_model",
+    *flags_of(DiffusersScript, DreamboothScript),
 )  # fmt: skip
 _RESCALING = ("rescale_timesteps", "rescale_learned_sigmas")
 # Idle now, these may take effect when the run goes on elsewhere or gets an end.
@@ -160,6 +161,8 @@ def _options(settings: Settings) -> tuple[Run, Optimization, Reporting, Runtime]
         raise UserError(
             "--dry_run_ranks goes with --dry_run. Add that, or start the ranks with mpiexec."
         )
+    if run.dry_run_gpu and not run.dry_run:
+        raise UserError("--dry_run_gpu goes with --dry_run. Add that, or drop it to train here.")
     rates = tuple(dict.fromkeys(map(power_ema.canonical, optimization.ema_rate)))
     runtime = replace(runtime, use_checkpoint=runtime.use_checkpoint or optimization.low_memory)
     return run, replace(optimization, ema_rate=rates), settings.build(Reporting), runtime
@@ -270,7 +273,8 @@ def _remarks(settings: Settings, lineage: precedence.Lineage, used: Usage) -> tu
             f"--{lineage.sign} is one of guided-diffusion's flags, so this run uses "
             f"--training_mode {settings['training_mode']}"
         )
-    if chosen := {n: v for n, v in settings.values(precedence.SIZING).items() if n in used}:
+    sized = settings.values(precedence.BUDGET, precedence.SIZING)
+    if chosen := {n: v for n, v in sized.items() if n in used}:
         remarks.append(f"chosen for this data and device: {as_line(chosen)}")
     return tuple(remarks)
 

@@ -19,6 +19,7 @@ from cm.diffusion.options import Spec
 from cm.diffusion.text import TextEncoder
 from cm.diffusion.text import traits as text_traits
 from cm.errors import UserError
+from cm.networks.runtime import planned_device
 from cm.networks.table import driver_of
 from cm.planning import precedence, resuming
 from cm.planning.facts import DataFacts, Facts, Resumed, TrainCommand
@@ -34,10 +35,11 @@ _OF_THE_STUDENT = ("training_mode", *set(stated_flags.FREE) - set(stated_flags.P
 
 
 def look(
-    typed: Settings, command: TrainCommand, open_data: OpenData, saved: Saved | None
+    typed: Settings, command: TrainCommand, open_data: OpenData, saved: Saved | None, flops: float
 ) -> tuple[Facts, TrainingData, Start]:
     """Each step settles the flags that the next one needs. All ranks must call."""
-    facts = Facts(typed["dry_run_ranks"] or dist_util.world_size(), dist_util.dev().type == "cuda")
+    on_gpu = planned_device(dist_util.dev()).type == "cuda"
+    facts = Facts(typed["dry_run_ranks"] or dist_util.world_size(), on_gpu, flops=flops)
     if saved:
         saved = _with_its_base(saved, typed)
         resumed = Resumed(saved.folder, saved.step, saved.record)
@@ -56,7 +58,7 @@ def look(
     text = _text_traits(settings["text_encoder"], facts.base)
     factor = latent.get("latent_factor", 1)
     request = DataRequest(settings, lineage.family, network, factor, start.base, bool(saved))
-    data = open_data(replace(request, fingerprint=facts.record.get("data", "")))
+    data = open_data(replace(request, fingerprint=facts.record.get("data", ""), flops=flops))
     dataset = data.dataset
     log.say(f"data: {dataset.summary}")
     if settings["text_encoder"] and not dataset.captions:
@@ -72,7 +74,13 @@ def look(
         data = replace(data, validation=found)
     traits = {"vector_size": 0, **dataset.traits, **latent, **text}
     seen = DataFacts(
-        len(dataset), traits, dataset.fingerprint, data.defaults, data.usage, data.restated
+        len(dataset),
+        traits,
+        dataset.fingerprint,
+        data.defaults,
+        data.usage,
+        data.restated,
+        data.by_length,
     )
     return replace(facts, data=seen, paths=_absolute_paths(settings)), data, start
 
@@ -159,12 +167,12 @@ def check_texts(dataset: Dataset, plan: TrainPlan) -> None:
     log.notice(f"{fault}. They are cut short.")
 
 
-def cache_pictures(data: TrainingData, plan: TrainPlan, step: int) -> None:
-    """Decode them once, if the run from `step` on would read them again. All ranks must call."""
+def cache_pictures(data: TrainingData, plan: TrainPlan, reads: int) -> None:
+    """Decode them once, if a run over `reads` images would read them again. All ranks must call."""
     reads_only_latents = plan.spec.vae and not (data.dataset.is_latent or plan.spec.low_res)
     if plan.data.cache_encodings and not reads_only_latents:
         for dataset in filter(None, (data.dataset, data.validation)):
-            dataset.cache_pictures((plan.total - step) * plan.run.global_batch_size)
+            dataset.cache_pictures(reads)
 
 
 def with_texts(data: TrainingData, plan: TrainPlan) -> TrainingData:

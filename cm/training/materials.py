@@ -11,6 +11,7 @@ from cm.diffusion.model import NetworkFactory
 from cm.flags import Size
 from cm.generation.validation import HeldOut
 from cm.networks.driver import Driver
+from cm.networks.runtime import planned_device
 from cm.planning import sizing
 from cm.planning.settings import Settings
 from cm.planning.usage import Usage
@@ -28,12 +29,16 @@ class DataRequest:
     base: Weights | None
     resumed: bool
     fingerprint: str = ""  # of the data that a resumed run had
+    flops: float = 0  # that a budget's sizes are for
+
+    @property
+    def on_gpu(self) -> bool:
+        return planned_device(dist_util.dev()).type == "cuda"
 
     def image_size(self, seen: Size, uniform: bool) -> Size:
         """The size to train at, for pictures that are of this one, or about it."""
-        on_gpu = dist_util.dev().type == "cuda"
         return sizing.image_size(
-            self.settings, self.network, self.latent_factor, seen, uniform, on_gpu
+            self.settings, self.network, self.latent_factor, seen, uniform, self.on_gpu, self.flops
         )
 
 
@@ -43,7 +48,8 @@ class TrainingData:
 
     `reference` is the path of real pictures to evaluate against. `relatives` gives new classes the
     known ones that they start from. `restated` are flags that the user gave in terms of the data.
-    `held_out` are cases on which to score a segmentation model.
+    `held_out` are cases on which to score a segmentation model. `by_length` gives the defaults
+    that follow from the run's steps.
     """
 
     dataset: Dataset
@@ -54,6 +60,7 @@ class TrainingData:
     relatives: Mapping[str, str] = field(default_factory=dict)
     restated: Mapping[str, Any] = field(default_factory=dict)
     held_out: HeldOut | None = None
+    by_length: Callable[[int], Mapping[str, Any]] | None = None
 
     def rest_encoders(self) -> None:
         for dataset in filter(None, (self.dataset, self.validation)):

@@ -24,8 +24,9 @@ from cm.diffusion.text import TextEncoder
 from cm.diffusion.vae import Vae
 from cm.generation.over_ranks import default_batch
 from cm.methods import phases
-from cm.methods.base import Stage
-from cm.networks import graphs
+from cm.methods.base import Objective, Stage
+from cm.networks import cards, graphs
+from cm.networks.runtime import planned_device
 from cm.planning.train_plan import FOREVER, TrainPlan
 from cm.rng import Rng
 from cm.training import build, muon, optim
@@ -40,8 +41,17 @@ _PARTS = ("weights", "gradients", "optimizer", "averages", "activations", "encod
 
 
 @dataclass(frozen=True)
+class Work:
+    """Of one pass: its FLOPs, the kernels that it launches, and the bytes that they move."""
+
+    flops: int
+    launches: int
+    moved: int
+
+
+@dataclass(frozen=True)
 class Estimate:
-    """Bytes on one rank's device, and the FLOPs of one image in an average step."""
+    """Bytes on one rank's device, one image's FLOPs in an average step, and each phase's work."""
 
     parameters: int
     weights: int
@@ -52,6 +62,7 @@ class Estimate:
     encoders: int
     graphs: int
     flops: int
+    work: dict[str, Work]
 
     @property
     def peak(self) -> int:
@@ -63,16 +74,19 @@ class _Watermark(TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.live = self.peak = 0
+        self.live = self.peak = self.launches = self.moved = 0
         self._known: weakref.WeakSet[Any] = weakref.WeakSet()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self._known.update(
-            t.untyped_storage() for t in tree_leaves((args, kwargs)) if isinstance(t, Tensor)
-        )
+        inputs = [t for t in tree_leaves((args, kwargs)) if isinstance(t, Tensor)]
+        self._known.update(t.untyped_storage() for t in inputs)
         result = func(*args, **kwargs or {})
-        for tensor in tree_leaves(result):
-            if isinstance(tensor, Tensor) and (data := tensor.untyped_storage()) not in self._known:
+        outputs = [t for t in tree_leaves(result) if isinstance(t, Tensor)]
+        if not (func.is_view or "empty" in func.__name__):
+            self.launches += 1
+            self.moved += _bytes(inputs + outputs)
+        for tensor in outputs:
+            if (data := tensor.untyped_storage()) not in self._known:
                 self._known.add(data)
                 self._change(data.nbytes())
                 weakref.finalize(data, self._change, -data.nbytes())
@@ -83,16 +97,24 @@ class _Watermark(TorchDispatchMode):
         self.peak = max(self.peak, self.live)
 
 
+def meta_model(spec: Spec, materials: Materials) -> Model:
+    with _META:
+        return Model(spec, materials.network)
+
+
+def meta_objective(plan: TrainPlan, materials: Materials, stage: Stage) -> Objective:
+    helpers = {
+        r: meta_model(its, materials).requires_grad_(False) for r, its in plan.helpers.items()
+    }
+    model, device = meta_model(plan.spec, materials), planned_device(dist_util.dev())
+    return build.objective(plan, stage, model, helpers, device)
+
+
 def estimate(
     plan: TrainPlan, materials: Materials, stage: Stage, microbatch: int, ranks: int
 ) -> Estimate:
-    def ghost(spec: Spec) -> Model:
-        with _META:
-            return Model(spec, materials.network)
-
-    device, options, spec = dist_util.dev(), plan.optimization, plan.spec
-    helpers = {role: ghost(its).requires_grad_(False) for role, its in plan.helpers.items()}
-    objective = build.objective(plan, stage, ghost(spec), helpers, device)
+    device, options, spec = planned_device(dist_util.dev()), plan.optimization, plan.spec
+    objective, work = meta_objective(plan, materials, stage), {}
     params = [p for p in objective.parameters() if p.requires_grad]
     quick = saves_launches(plan, objective, ranks)
     half = HalfWeights(phases.models(objective).values() if quick else (), ())
@@ -115,6 +137,7 @@ def estimate(
         if quick and microbatch * ranks < plan.batch(stage):
             activations = max(activations, 2 * _bytes(list(trained.values())))
         flops += counter.get_total_flops() * phase.updates_through(stage.steps - 1) / stage.steps
+        work[phase.name] = Work(counter.get_total_flops(), watermark.launches, watermark.moved)
     beside_pool = 0
     if quick and graphs.wanted(plan.runtime, device):
         # The graphs keep the activations' memory, so previews and validation need their own.
@@ -143,6 +166,7 @@ def estimate(
         encoders=_encoder_bytes(plan, materials),
         graphs=beside_pool,
         flops=round(flops) // microbatch,
+        work=work,
     )
 
 
@@ -180,9 +204,14 @@ def _bytes(tensors: list[Tensor] | list[nn.Parameter]) -> int:
     return sum(tensor.nbytes for tensor in tensors)
 
 
-@cache
 def capacity() -> int:
-    """Bytes that a rank may plan with. So that it repeats, the total unless others hold much."""
+    """Bytes that a rank may plan with."""
+    return int(_USABLE * cards.assumed.memory) if cards.assumed else _own_capacity()
+
+
+@cache
+def _own_capacity() -> int:
+    """So that it repeats, the total unless others hold much."""
     device = dist_util.dev()
     if device.type == "cuda":
         free, total = torch.cuda.mem_get_info(device)
@@ -229,7 +258,7 @@ def dry_run(plan: TrainPlan, materials: Materials) -> None:
         log.say(f"  FLOPs a step: {forecast.flops * plan.batch(stage):.3e} over all ranks")
         log.say(
             f"  expected peak memory: {forecast.peak / 1e9:.3f} GB on each rank's "
-            f"{dist_util.dev().type}"
+            f"{cards.assumed.name if cards.assumed else dist_util.dev().type}"
         )
         sizes = {part: getattr(forecast, part) for part in _PARTS}
         log.say("    " + ", ".join(f"{part} {n / 1e9:.3f}" for part, n in sizes.items() if n))

@@ -1,5 +1,7 @@
 """A training command from start to end: folder, lock, look, plan, loop."""
 
+import time
+from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 
@@ -8,16 +10,19 @@ import torch
 from cm import dist_util, log, storage
 from cm.data.images import statistics
 from cm.diffusion.model import NetworkFactory
+from cm.errors import UserError
 from cm.generation.outputs import new_folder
 from cm.lock import holding
 from cm.methods import table as methods
-from cm.networks.runtime import precision, tune_process
+from cm.networks import cards
+from cm.networks.runtime import planned_device, precision, tune_process
 from cm.planning import presets, train_plan
-from cm.planning.facts import Facts, TrainCommand
+from cm.planning.budget import with_one_length
+from cm.planning.facts import TrainCommand
 from cm.planning.precedence import SIZING
 from cm.planning.settings import Settings
 from cm.planning.train_plan import TrainPlan
-from cm.training import exports, logs, look, memory, next_step, own_files, resume, room
+from cm.training import budget, exports, logs, look, memory, next_step, own_files, resume, room
 from cm.training.materials import Materials, OpenData, Start
 from cm.training.monitors import Monitors
 from cm.training.trainer import Trainer
@@ -31,7 +36,7 @@ def train(
 ) -> str:
     """Returns the run's folder. It is made only once the flags have been found good."""
     earlier: list[str] = []
-    with ExitStack() as lock:
+    with ExitStack() as lock, cards.assuming(typed["dry_run_gpu"]):
         with log.copied_to(earlier.append):
             folder, fresh = dist_util.from_rank0(lambda: resume.choose_folder(typed, command))
             used = not fresh and dist_util.from_rank0(lambda: storage.isdir(folder))
@@ -42,6 +47,8 @@ def train(
             )
             if plan.run.dry_run:
                 memory.dry_run(plan, materials)
+                if cards.assumed:
+                    budget.report_times(plan, materials)
                 return folder
             if start.saved and start.saved.step >= plan.total:
                 log.say(
@@ -85,30 +92,71 @@ def prepare(
     folder: str | None,
 ) -> tuple[TrainPlan, Materials, Start]:
     """Look and plan, and tell the user what came of it. `folder` may hold the run already."""
+    began, typed = log.state.began or time.monotonic(), with_one_length(typed)
     fallback = presets.FAMILIES.get(command.family, {})
     saved = resume.find(typed, folder, fallback)
-    facts, data, start = look.look(typed, command, open_data, saved)
-    plan = _in_one_precision(train_plan.plan(typed, command, facts))
+    allowed = budget.of_new_run(typed, saved)
+    flops = budget.nominal_flops(allowed, typed)
+    facts, data, start = look.look(typed, command, open_data, saved, flops)
     bare = Materials(data, data.dataset, [], network)
+
+    def replan(budgeted: Mapping[str, int]) -> TrainPlan:
+        return _in_one_precision(train_plan.plan(typed, command, replace(facts, budgeted=budgeted)))
+
+    spending = budget.Spending(allowed, typed, command, facts, bare) if allowed else None
+    is_timed = allowed is not None and allowed.is_time
+    if spending and not is_timed:  # before free memory has any say
+        spending.count(replan)
+    facts = replace(facts, budgeted=spending.chosen if spending else {})
+    plan = replan(facts.budgeted)
     if plan.has_default_mode and not room.holds_last_stage(plan, bare):
+        if spending and not is_timed:
+            raise UserError(
+                f"The critic of {methods.DEFAULT} would not fit in memory. Give --training_mode "
+                f"{methods.PLAIN}, or make room with --low_memory True or --shard_model True."
+            )
         log.notice(
             f"the critic of {methods.DEFAULT} would not fit in memory, so this run stays with "
             f"{methods.PLAIN}. --low_memory True or --shard_model True may make room."
         )
         facts = replace(facts, short_of_memory=True)
-        plan = _in_one_precision(train_plan.plan(typed, command, facts))
+        plan = replan(facts.budgeted)
     if plan.spec.base_model and not saved:
-        plan = _frugal(plan, typed, command, facts, bare)
+        # The savings of memory that one picture a pass needs, the least harmful first.
+        for saving in ("use_checkpoint", "half_moments"):
+            if saving not in typed and not room.holds_one_picture(plan, bare):
+                typed = typed.then(SIZING, {saving: True})
+                plan = replan(facts.budgeted)
+    if not is_timed:
+        _announce(plan, spending)
+    reads = (plan.total - (saved.step if saved else 0)) * plan.run.global_batch_size
+    materials = _ready(plan, bare, spending.images if spending and is_timed else reads)
+    if spending and is_timed:  # the steps are timed on the data as training will read it
+        if plan.run.dry_run:
+            plan = spending.count(replan)
+        else:
+            plan = spending.measure(replan, materials, start, began)
+        _announce(plan, spending)
+    return plan, materials, start
+
+
+def _announce(plan: TrainPlan, spending: budget.Spending | None) -> None:
     for text in plan.remarks:
         log.say(text)
+    if spending:
+        spending.report(plan)
     for text in plan.notices:
         log.notice(text)
     for text in plan.warnings:
         log.warn(text)
-    finished = saved is not None and saved.step >= plan.total
+
+
+def _ready(plan: TrainPlan, bare: Materials, reads: int) -> Materials:
+    """Check the data against the plan, and cache and encode it for so many `reads`."""
+    data, finished = bare.data, reads <= 0
     if not (plan.run.dry_run or finished):
         room.check(plan, bare)
-        look.cache_pictures(data, plan, saved.step if saved else 0)
+        look.cache_pictures(data, plan, reads)
     means, std = statistics(data.dataset)
     if plan.spec.text_encoder:
         for dataset in filter(None, (data.dataset, data.validation)):
@@ -122,23 +170,12 @@ def prepare(
         look.compare_contrast(statistics(data.dataset)[1], plan.spec)
     elif not plan.spec.vae:
         look.compare_contrast(std, plan.spec)
-    return plan, Materials(data, pictures, means, network), start
-
-
-def _frugal(
-    plan: TrainPlan, typed: Settings, command: TrainCommand, facts: Facts, materials: Materials
-) -> TrainPlan:
-    """Turn on the savings of memory that one picture a pass needs, the least harmful first."""
-    for saving in ("use_checkpoint", "half_moments"):
-        if saving not in typed and not room.holds_one_picture(plan, materials):
-            typed = typed.then(SIZING, {saving: True})
-            plan = _in_one_precision(train_plan.plan(typed, command, facts))
-    return plan
+    return Materials(data, pictures, means, bare.network)
 
 
 def _in_one_precision(plan: TrainPlan) -> TrainPlan:
     """Otherwise a sample's loss would depend on the rank that it falls to."""
-    chosen = set(dist_util.all_gather(precision(plan.runtime, dist_util.dev())))
+    chosen = set(dist_util.all_gather(precision(plan.runtime, planned_device(dist_util.dev()))))
     if len(chosen) == 1:
         return plan
     shared = "fp32" if "fp32" in chosen else "fp16"  # a GPU that has bf16 has fp16 too

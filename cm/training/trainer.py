@@ -227,6 +227,7 @@ class Trainer:
             "stage_start": start,
             "origin": self._origin,
         }
+        record |= {"budget": self.plan.run.budget} if self.plan.run.budget else {}
         self._saver.save(state, self.step, record, must)
         self._saved_step, self._saved_time = self.step, time.monotonic()
         try:

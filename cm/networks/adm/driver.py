@@ -34,25 +34,33 @@ class AdmDriver(BuiltInDriver):
 
     def sized(self, values: Values, workload: Workload) -> dict[str, Any]:
         """Levels down to about 8 pixels, with attention on the smallest."""
-        size, on_gpu = Size(*workload.shape[1:]), workload.on_gpu
+        size = Size(*workload.shape[1:])
         short = min(size)
+        if scale := workload.scale:
+            usual, blocks, folds = scale.channels, scale.blocks, short > scale.grid
+            usual = min(usual, max(32, 8 * short))  # a tiny picture has no use for more
+            is_large = blocks > 1
+        else:
+            is_large = workload.on_gpu
+            usual = 32 if short <= 16 else 128 if is_large else 48
+            blocks, folds = 2 if is_large and short > 16 else 1, short > 16 and not is_large
         chosen = "channel_mult" in values or "num_channels" in values
         # On a CPU, folding patches buys four times the width's worth of training.
-        patch = values.get("patch_size", 2 if short > 16 and not (on_gpu or chosen) else 1)
+        patch = values.get("patch_size", 2 if folds and not chosen else 1)
         levels, (height, width) = 1, (side // patch for side in size)
         while levels < 6 and min(height, width) >= (12 if levels > 1 else 8):
             if (height % 2 or width % 2) and patch * 2 ** (levels - 1) >= 4:
                 break
             levels, height, width = levels + 1, height // 2, width // 2
         mult = values.get("channel_mult") or (1, 2, 2, 2, 4, 4)[:levels]
-        channels = values.get("num_channels", 32 if short <= 16 else 128 if on_gpu else 48)
+        channels = values.get("num_channels", usual)
         heights = [max(1, size.height // patch >> level) for level in range(len(mult))]
         found = {
             "patch_size": patch,
             "num_channels": channels,
             "channel_mult": mult,
-            "num_res_blocks": 2 if on_gpu and short > 16 else 1,
-            "attention_resolutions": [h for h in heights[1:] if h <= (16 if on_gpu else 8)],
+            "num_res_blocks": blocks,
+            "attention_resolutions": [h for h in heights[1:] if h <= (16 if is_large else 8)],
         }
         if channels < 64:  # a group of one channel would erase that channel's mean
             found["norm_groups"] = 8

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from cm import log
 from cm.errors import first_line
+from cm.networks import cards
 
 _WIDEST_GROUP = 128
 
@@ -19,7 +20,9 @@ def norm_for(x: Tensor, groups: int, modulated: bool, silu: bool) -> Any:
         return None
     variant = (x.dtype, x.shape[1], groups, modulated, silu, torch.is_grad_enabled())
     if x.is_meta:
-        works = torch.cuda.is_initialized() and _working_norm(_current(), *variant)
+        works = cards.assumed or (
+            torch.cuda.is_initialized() and _working_norm(_current(), *variant)
+        )
         return _Footprint if works else None
     return _working_norm(x.device, *variant) if x.is_cuda else None
 

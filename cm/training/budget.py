@@ -1,0 +1,192 @@
+"""Turns --budget into a batch and a number of steps, and says how long a plan will take."""
+
+import math
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import replace
+
+import torch
+
+from cm import dist_util, log
+from cm.errors import UserError, first_line
+from cm.methods.base import Phase
+from cm.networks import cards, runtime
+from cm.planning import budget as budgets
+from cm.planning import precedence, sizing, train_plan
+from cm.planning.budget import Budget, spell
+from cm.planning.facts import Facts, TrainCommand
+from cm.planning.settings import Settings
+from cm.planning.train_plan import FOREVER, TrainPlan
+from cm.training import costs
+from cm.training.costs import Forecast, Pricing
+from cm.training.materials import Materials, Start
+from cm.training.resume import Saved
+from cm.training.trial import Trial
+
+_LENGTH, _BATCH = "total_training_steps", "global_batch_size"
+_ROUNDS = 3
+_AIM = 0.95  # of a time; the rest is for logs, the last write and a slower device
+_TIMED_SHARE, _TIMED_SECONDS = 0.005, (0.2, 10)  # of a time, over which a phase is measured
+
+Replan = Callable[[Mapping[str, int]], TrainPlan]
+"""The plan with the length and the batch that a budget has chosen."""
+
+
+def of_new_run(typed: Settings, saved: Saved | None) -> Budget | None:
+    """A run that goes on has spent its budget on a length already."""
+    if not typed["budget"]:
+        return None
+    budget = budgets.parse(typed["budget"])
+    if saved:
+        budgets.check_resumed(budget, saved.folder, saved.record)
+    return None if saved else budget
+
+
+def nominal_flops(budget: Budget | None, typed: Settings) -> float:
+    """What the sizes are chosen for. No measurement enters, so a dry run chooses the same."""
+    if budget is None or not budget.is_time:
+        return budget.amount if budget else 0
+    ranks = typed["dry_run_ranks"] or dist_util.world_size()
+    return budget.amount * ranks * costs.own_card().sustained_flops
+
+
+class Spending:
+    """Fits a new run to its budget. All ranks must call.
+
+    `chosen` are the flags so far, and `images` is a first guess at how many the run will see.
+    """
+
+    def __init__(
+        self, budget: Budget, typed: Settings, command: TrainCommand, facts: Facts, bare: Materials
+    ) -> None:
+        assert facts.data is not None
+        self.budget, self._count = budget, facts.data.count
+        self.forecast = Forecast(bare, facts.ranks)
+        self.chosen = {_LENGTH: budgets.trial_length(typed)}
+        self._phases: dict[str, list[Phase]] = {}
+        self._seconds: float | None = None  # from now to the end, if measured
+        self._is_capped = False
+        facts = replace(facts, budgeted=self.chosen)
+        plan = train_plan.plan(typed, command, facts)
+        try:
+            first = plan.stages[0]
+            flops = sum(self.forecast.flops(plan, first).updates.values()) / plan.batch(first)
+        except (NotImplementedError, RuntimeError) as error:  # a user's code may need real data
+            raise UserError(
+                f"--budget counts a step on tensors without data, which failed: "
+                f"{first_line(error).rstrip('.')}. Give --total_training_steps instead."
+            ) from error
+        self.images = math.ceil(min(facts.flops / max(flops, 1), sizing.most_images(self._count)))
+        origin = precedence.settle(typed, command, facts).origin(_BATCH)
+        if origin in (precedence.SIZING, precedence.FAMILY):
+            self.chosen[_BATCH] = sizing.batch_for(self.images)
+
+    def count(self, replan: Replan) -> TrainPlan:
+        """Fit the length to FLOPs, or in a dry run to the forecast of the time."""
+        if self.budget.is_time:
+            return self._fit(replan, self.forecast.seconds, lambda: self.budget.amount * (1 - _AIM))
+        return self._fit(replan, self.forecast.flops, lambda: 0)
+
+    def measure(
+        self, replan: Replan, materials: Materials, start: Start, began: float
+    ) -> TrainPlan:
+        """Fit the length to the time that is left of a command that `began` then."""
+        amount, plan = self.budget.amount, replan(self.chosen)
+        runtime.tune_process(plan.runtime, dist_util.dev())
+        materials.data.rest_encoders()
+        least, most = _TIMED_SECONDS
+        trial = Trial(materials, start, min(max(_TIMED_SHARE * amount, least), most))
+        log.say(f"timing each stage's steps, for --budget {self.budget.text}")
+        for stage in plan.stages:
+            trial.seconds(plan, stage)
+
+        def gone() -> float:
+            return max(dist_util.all_gather(time.monotonic() - began)) + amount * (1 - _AIM)
+
+        plan = self._fit(replan, trial.seconds, gone)
+        self._seconds = self._total(plan, trial.seconds)
+        return plan
+
+    def _fit(self, replan: Replan, pricing: Pricing, gone: Callable[[], float]) -> TrainPlan:
+        def share(steps: int) -> float | None:
+            plan = None
+            with suppress(UserError):  # the flags were good at another length
+                plan = replan(self.chosen | {_LENGTH: steps})
+            if plan is None:
+                return None if steps < self.chosen[_LENGTH] else 2.0
+            spent = (before + self._total(plan, pricing)) / self.budget.amount
+            return max(spent, self._of_cap(plan) if steps > budgets.FEWEST_STEPS else 0)
+
+        plan = replan(self.chosen)
+        for _ in range(_ROUNDS):
+            used = self._phases = self._phases or self._list_phases(plan)
+            before = gone()
+            steps = budgets.fit_length(share, plan.total, self.budget)
+            plan = replan(self.chosen | {_LENGTH: steps})
+            # A phase may start at a step that follows from the length.
+            if any(phase.start for its in used.values() for phase in its):
+                self._phases = self._list_phases(plan)
+            if self._phases == used:
+                break
+        self.chosen = self.chosen | {_LENGTH: plan.total}
+        spent = (before + self._total(plan, pricing)) / self.budget.amount
+        self._is_capped = self._of_cap(plan) > spent
+        return plan
+
+    def _list_phases(self, plan: TrainPlan) -> dict[str, list[Phase]]:
+        return {stage.name: self.forecast.phases(plan, stage) for stage in plan.stages}
+
+    def _of_cap(self, plan: TrainPlan) -> float:
+        images = sum(stage.steps * plan.batch(stage) for stage in plan.stages)
+        return images / sizing.most_images(self._count)
+
+    def _total(self, plan: TrainPlan, pricing: Pricing) -> float:
+        total = 0.0
+        for stage in plan.stages:
+            if stage.name not in self._phases:
+                self._phases[stage.name] = self.forecast.phases(plan, stage)
+            total += costs.stage_cost(plan, stage, self._phases[stage.name], pricing(plan, stage))
+        return total
+
+    def report(self, plan: TrainPlan) -> None:
+        seconds = self._seconds or self._total(plan, self.forecast.seconds)
+        height, width = plan.spec.image_size
+        end = f"{spell(seconds, True)} by a rough estimate"
+        if self._seconds:
+            end = f"{spell(seconds, True)} more"
+        if not plan.run.dry_run:
+            day = "%b %d, " if seconds > 12 * 3600 else ""
+            end += time.strftime(f", until {day}%H:%M", time.localtime(time.time() + seconds))
+        log.say(
+            f"budget {self.budget.text}: {height}x{width} pictures, "
+            f"{self.forecast.parameters(plan):,} parameters, {plan.total:,} steps of "
+            f"{plan.run.global_batch_size} images; {end}"
+        )
+        if self._is_capped:
+            log.notice(
+                f"the run will end early, after {sizing.MOST_PASSES:,} passes over the "
+                f"{self._count:,} pictures, so as not to memorise them. More pictures would use "
+                "the rest of --budget, and --total_training_steps has no such limit."
+            )
+
+
+def report_times(plan: TrainPlan, materials: Materials) -> None:
+    """The end of a dry run for another GPU."""
+    assert cards.assumed is not None
+    ranks = plan.run.dry_run_ranks or dist_util.world_size()
+    forecast, used = (
+        Forecast(materials, ranks),
+        runtime.precision(plan.runtime, torch.device("cuda")),
+    )
+    log.say(
+        f"times on {ranks} x {cards.assumed.name} in {used} are estimates, from its peak rates:"
+    )
+    total = 0.0
+    for stage in plan.stages:
+        cost = forecast.seconds(plan, stage)
+        seconds = costs.stage_cost(plan, stage, forecast.phases(plan, stage), cost)
+        log.say(f"  stage {stage.name}: {1000 * seconds / stage.steps:,.0f} ms a step")
+        total += seconds
+    if plan.total < FOREVER:
+        log.say(f"  in all: {spell(total, True)}, without start-up, previews and saves")
