@@ -185,14 +185,9 @@ def test_more_ranks_than_gpus_is_refused():
     support.launch(support.script("doctor"), 2, env={"CUDA_VISIBLE_DEVICES": first}).refused("GPU")
 
 
-@pytest.mark.parametrize("sharded", slow_if_simulated([False, True], True))
-def test_two_ranks_with_cuda_tensors(sharded):
+def test_two_ranks_with_cuda_tensors():
     """NCCL needs a GPU for each rank, so with one GPU the ranks share it over gloo."""
-    flags = (
-        SMALL
-        | METHODS["cd"]
-        | {"shard_state": sharded, "preview_interval": 3, "optimizer": "radam"}
-    )
+    flags = SMALL | METHODS["cd"] | {"preview_interval": 3, "optimizer": "radam"}
     train(**flags | {"out_dir": "one"})
     shares = torch.cuda.device_count() < 2 or simulated_gpu.is_on()
     share = "torch.distributed.init_process_group('gloo')" * shares

@@ -16,6 +16,7 @@ from tests.support import SMALL, cli, difference, samples, slow_if_simulated, tr
 
 pytestmark = pytest.mark.gpu
 LINEAR = SMALL | {"optimizer": "radam", "lr": 1e-3, "save_interval": 2, "deterministic": True}
+WAYS = {"default": {}, "shard_model": {"shard_model": True}, "graphs": {"graphs": True}}
 
 
 def two_ranks(script, **flags):
@@ -42,11 +43,9 @@ def finished(script, **flags):
     return first
 
 
-@pytest.mark.parametrize(
-    "how", slow_if_simulated(["shard_state", "shard_model", "graphs"], "graphs")
-)
+@pytest.mark.parametrize("how", slow_if_simulated(WAYS, "graphs"))
 def test_training_and_resuming(how):
-    flags = LINEAR | {how: True, "total_training_steps": 12, "training_mode": "edm"}
+    flags = LINEAR | WAYS[how] | {"total_training_steps": 12, "training_mode": "edm"}
     train(out_dir="one", **flags)
     assert "without CUDA graphs" not in finished("image_train", out_dir="two", **flags).out
     finished("image_train", out_dir=support.copy_step("two", 8, "resumed"), **flags)

@@ -99,7 +99,7 @@ def run(settings: Settings, commands: tuple[str, ...] = loading.GENERATORS) -> N
 def _request(
     settings: Settings, digest: str, guided: Guided, given: Source | None, texts: prompts.Prompts
 ) -> bytes:
-    """Models count by their weights, and inputs by their files' sizes and times."""
+    """Models count by their weights, and inputs by their files' sizes, times and inodes."""
     flags = {name: settings[name] for name in settings.known if name not in _OF_THE_LAUNCH}
     helpers = [
         Weights(model.spec, on_host(model.net.state_dict())).digest()

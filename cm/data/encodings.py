@@ -44,7 +44,7 @@ class Encodings:
 
     `kind` names them in messages and in the cache. `key` is all else that they depend on; without
     one, they last only as long as the job. With `most_bytes`, the caches of this kind stay within
-    that together.
+    that together. Without, this one may have any size, and only the older ones are bounded.
     """
 
     def __init__(
@@ -188,6 +188,9 @@ class Encodings:
                 raise OSError(f"{size}, and all in use may take {limits.amount(self._most_bytes)}")
             if 2 * needed > shutil.disk_usage(self._folder).free:
                 raise OSError(f"{size}, over half of the free space")
+        else:
+            free = shutil.disk_usage(self._folder).free
+            _evict(Path(self.path), min(limits.OLDER_ENCODING_BYTES, free))
         if os.fstat(file.fileno()).st_size != self._bytes:
             os.pwrite(file.fileno(), bytes(8), 0)
             file.truncate(self._bytes)

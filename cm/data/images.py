@@ -1,7 +1,7 @@
 """Pictures for generation and super-resolution, and a look at them before training."""
 
 from abc import abstractmethod
-from collections import Counter
+from collections import ChainMap, Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -27,6 +27,7 @@ from cm.errors import UserError
 from cm.flags import Size
 
 _PROBED = 64
+_MOST_NAMED = 3
 
 
 @dataclass(frozen=True)
@@ -93,6 +94,7 @@ class Labelled(Dataset):
     _shape: tuple[int, ...]  # of what `_decode` gives
     _dtype: type = np.float32
     _cache: Encodings | None = None
+    _unreadable: dict[int, str]  # the faults that this rank met while it filled the cache
 
     def __init__(
         self, source: Source, data: Data, found: Classes | None, vectors: NDArray[np.float32] | None
@@ -122,25 +124,46 @@ class Labelled(Dataset):
     def cache_pictures(self, reads: int) -> None:
         if reads <= len(self) or self.is_mapped():
             return
-        key = dist_util.from_rank0(self.cache_key)
-        layout = len(self), self._shape, self._dtype, limits.CACHED_PICTURE_BYTES
+        key, self._unreadable = dist_util.from_rank0(self.cache_key), {}
         try:
-            cache = Encodings("pictures", (key,) if key else None, *layout)
-            cache.fill(lambda some: in_threads(self._for_cache, some), "decoding", "pictures")
-            self._cache = cache
+            self._fill_cache(key)
         except NoRoom as error:
-            log.notice(f"pictures are decoded each time that they are used. {error}")
+            if key:
+                with suppress(NoRoom):
+                    self._fill_cache("")
+            when = "anew for each job" if self._cache else "each time that they are used"
+            log.notice(f"pictures are decoded {when}. {error}")
+        self._report_unreadable()
+
+    def _fill_cache(self, key: str) -> None:
+        """Without a key, the cache is in the temporary folder, and ends with the job."""
+        layout = len(self), self._shape, self._dtype, limits.CACHED_PICTURE_BYTES
+        cache = Encodings("pictures", (key,) if key else None, *layout)
+        cache.fill(lambda some: in_threads(self._for_cache, some), "decoding", "pictures")
+        self._cache = cache
+
+    def _report_unreadable(self) -> None:
+        """Now, and not hours later when a step needs one of them."""
+        if not (faults := ChainMap(*dist_util.all_gather(self._unreadable))):
+            return
+        named = " ".join(faults[index] for index in sorted(faults)[:_MOST_NAMED])
+        text = f"{len(faults)} of the {len(self)} pictures cannot be read"
+        if not self.data.skip_unreadable:
+            raise Unreadable(f"{text}: {named} --skip_unreadable True skips such files.")
+        log.warn(f"{text}, and will be skipped: {named}")
 
     @abstractmethod
     def _decode(self, index: int) -> NDArray[Any]:
         """The part of an example that is the same each time."""
 
     def _for_cache(self, index: int) -> NDArray[Any] | None:
-        """An item that is left out is read, or named as unreadable, when its turn comes."""
-        with suppress(Unreadable):
+        """An item that is left out is read from its file when its turn comes."""
+        try:
             array = self._decode(index)
-            return array if np.can_cast(array.dtype, self._dtype) else None
-        return None
+        except Unreadable as error:
+            self._unreadable[index] = str(error)
+            return None
+        return array if np.can_cast(array.dtype, self._dtype) else None
 
     def _decoded(self, indices: Indices) -> NDArray[Any]:
         if self._cache is None:

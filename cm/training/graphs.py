@@ -22,6 +22,7 @@ from cm.training import step
 from cm.training.state import PhaseState, Terms, TrainState, has_foreign_code, saves_launches
 
 _TOLERANCE = 0.1  # of a step's own size; Adam magnifies the rounding of gradients near zero
+_NOISE_MARGIN = 3  # times the difference between two eager steps, as from atomic additions
 _SAMPLED = 4096  # values of each tensor
 
 
@@ -75,7 +76,7 @@ def _try_graphs(graphs: Graphs, state: TrainState, batch: Batch) -> str:
     numbers, last = (state.stage.steps // 2, state.step), state.stage.steps - 1
     trial, microbatch = _Trial(state, batch), state.microbatch
     with graphs.recorder.warming_up():
-        trial.run(operator.call, numbers[:1])  # libraries choose their kernels in here
+        first = trial.run(operator.call, numbers)  # libraries choose their kernels in here
         eager = trial.run(graphs.record_inputs, numbers)
     fault: str | UserError = ""
     try:
@@ -93,12 +94,17 @@ def _try_graphs(graphs: Graphs, state: TrainState, batch: Batch) -> str:
         raise spoilt[0]
     if any(faults):
         return str(next(filter(None, faults)))
-    tolerance = 0 if state.plan.runtime.deterministic else _TOLERANCE
     is_same = all(
-        agree(replayed, wanted, tolerance * float(wanted.nan_to_num(0, 0, 0).norm()))
-        for replayed, wanted in zip(trial.run(graphs, numbers), eager, strict=True)
+        agree(replayed, wanted, 0 if state.plan.runtime.deterministic else _allowed(wanted, other))
+        for replayed, wanted, other in zip(trial.run(graphs, numbers), eager, first, strict=True)
     )
     return "" if all(dist_util.all_gather(is_same)) else "a replayed step differs from an eager one"
+
+
+def _allowed(eager: Tensor, other: Tensor) -> float:
+    """How far a replay may lie from `eager`. `other` is a second eager result of the same step."""
+    size, noise = (float(each.nan_to_num(0, 0, 0).norm()) for each in (eager, eager - other))
+    return max(_TOLERANCE * size, _NOISE_MARGIN * noise)
 
 
 class _Trial:

@@ -180,7 +180,7 @@ def orthogonalize(stack: Tensor, dtype: torch.dtype) -> Tensor:
     if stack.shape[1] > stack.shape[2]:
         return orthogonalize(stack.mT, dtype).mT
     norms = torch.linalg.vector_norm(stack, dim=(1, 2), keepdim=True) + 1e-12
-    is_by_gram = stack.is_cpu and stack.shape[2] >= 2 * stack.shape[1]
+    is_by_gram = stack.is_cpu and stack.itemsize >= 4 and stack.shape[2] >= 2 * stack.shape[1]
     x = torch.div(stack, norms, out=torch.empty_like(stack, dtype=None if is_by_gram else dtype))
     if is_by_gram:
         return _product_of_rounds(x @ x.mT) @ x

@@ -72,7 +72,8 @@ def apply_update(state: TrainState, phase: PhaseState, grad_norm: Tensor) -> Ter
         factor = 2**-phase.log_scale
         grad_norm = grad_norm * factor
     if options.max_grad_norm:
-        clip = (options.max_grad_norm / (grad_norm + 1e-6)).clamp(max=1)
+        # A NaN would stay for good in the gradients' padding, which no pass overwrites.
+        clip = (options.max_grad_norm / (grad_norm + 1e-6)).clamp(max=1).nan_to_num(0)
         factor = clip if factor is None else factor * clip
     if factor is not None:
         torch._foreach_mul_(phase.parallel.gradients(), factor)

@@ -130,15 +130,33 @@ def test_only_its_owner_can_read_a_cache():
     ]
 
 
-def test_unreadable_pictures_are_named_when_their_turn_comes(capsys):
+def test_unreadable_pictures_are_named_at_once_and_when_their_turn_comes(capsys):
     Path("pets/a/1.png").write_bytes(b"broken")
     os.remove("pets/a/2.png")
     os.symlink("nowhere", "pets/a/2.png")
-    cached, plain = images(), images(reads=0)
-    assert cached.is_mapped() and not capsys.readouterr().err
+    cached, plain = images(skip_unreadable=True), images(reads=0)
+    (warning,) = capsys.readouterr().err.splitlines()
+    assert cached.is_mapped() and all(s in warning for s in ("2 of the 10", "a/1.png", "a/2.png"))
     assert torch.equal(*(batch_of(d, skip_unreadable=True).x for d in (cached, plain)))
     assert capsys.readouterr().err.count("skipping") == 2
     attempt(data_dir="pets", image_size=8).refused("pets/a/", "--skip_unreadable")
+
+
+def test_unreadable_pictures_stop_all_ranks_before_the_first_step():
+    for name in ("a/0.png", "a/2.png", "b/0.png", "b/4.png"):
+        Path("pets", name).write_bytes(b"broken")
+    flags = support.TINY | {"data_dir": "pets", "image_size": 8, "out_dir": "run"}
+    result = support.launch(support.script("image_train", **flags), 2)
+    result.refused("4 of the 10", "a/0.png", "a/2.png", "b/0.png", "--skip_unreadable")
+    assert "b/4.png" not in result.err and not list(Path().glob("run/*.pt"))
+
+
+def test_a_resumed_run_still_skips_when_it_decodes_again():
+    Path("pets/a/1.png").write_bytes(b"broken")
+    train(out_dir="whole", data_dir="pets", image_size=8, save_interval=2, skip_unreadable=True)
+    shutil.rmtree(".cache")
+    log.state.said.clear()
+    assert "1 of the 10" in train(out_dir=support.copy_step("whole", 2, "resumed")).err
 
 
 def test_each_run_warns_of_colour_among_grey():
@@ -172,11 +190,9 @@ def fail_to_write(_):
     raise OSError(errno.ENOSPC, "No space left on device")
 
 
-@pytest.mark.parametrize("fault", ["Not a directory", "No space left", "half of", "may take"])
+@pytest.mark.parametrize("fault", ["No space left", "half of", "may take"])
 def test_without_room_pictures_come_from_their_files(fault, monkeypatch, capsys):
-    if fault == "Not a directory":
-        Path(".cache").touch()
-    elif fault == "No space left":
+    if fault == "No space left":
         monkeypatch.setattr(os, "fsync", fail_to_write)
     elif fault == "half of":
         usage = shutil.disk_usage(".")._replace(free=3000)
@@ -186,7 +202,16 @@ def test_without_room_pictures_come_from_their_files(fault, monkeypatch, capsys)
     dataset = images()
     np.testing.assert_array_equal(batch_of(dataset).x, list(one_by_one(dataset, range(3, 40))))
     (notice,) = [line for line in capsys.readouterr().out.splitlines() if "note:" in line]
-    assert fault in notice and not caches()
+    assert fault in notice and "each time" in notice and not caches()
+
+
+def test_without_a_cache_folder_the_temporary_one_serves(capsys):
+    Path(".cache").touch()
+    dataset, expected = images(), batch_of(images(reads=0)).x
+    dataset.source.read = None
+    assert torch.equal(batch_of(dataset).x, expected)
+    (notice,) = [line for line in capsys.readouterr().out.splitlines() if "note:" in line]
+    assert "Not a directory" in notice and "for each job" in notice
 
 
 def test_a_whole_cache_serves_from_a_read_only_folder(monkeypatch):
@@ -212,6 +237,26 @@ def test_the_least_recently_used_cache_goes_unless_a_job_uses_it():
     gc.collect()
     survivors.add(numbers("d", most_bytes=13_000).path)
     assert {str(path.absolute()) for path in caches()} == survivors
+
+
+@pytest.mark.parametrize("bound", ["limit", "free space"])
+def test_a_cache_of_any_size_evicts_older_ones_as_latents_do(bound, monkeypatch):
+    live, old, recent = map(numbers, "abc")
+    for time, kept in enumerate((live, old, recent)):
+        os.utime(kept.path, (time, time))
+    survivors = {live.path, recent.path}
+    del old, recent, kept
+    gc.collect()
+    if bound == "limit":
+        monkeypatch.setattr(limits, "OLDER_ENCODING_BYTES", 9000)
+    else:
+        usage = shutil.disk_usage(".")._replace(free=9000)
+        monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+    survivors.add(numbers("d").path)
+    assert {str(path.absolute()) for path in caches()} == survivors
+    monkeypatch.setattr(limits, "OLDER_ENCODING_BYTES", 0)
+    newest = numbers("e")
+    assert {str(path.absolute()) for path in caches()} == {live.path, newest.path}
 
 
 def test_a_fill_goes_on_where_it_stopped_and_beside_another():
@@ -261,9 +306,8 @@ if rank == 0:
 
 def test_the_ranks_share_the_decoding_with_or_without_a_shared_disk():
     result = support.launch([sys.executable, "-c", ON_RANKS], 3).ok()
-    *shared, one_without_room = json.loads(result.out[result.out.index("[[") :].splitlines()[0])
-    assert shared == [[[4, True], [4, True], [2, True]]] * 3
-    assert one_without_room == [[0, False]] * 3
+    report = json.loads(result.out[result.out.index("[[") :].splitlines()[0])
+    assert report == [[[4, True], [4, True], [2, True]]] * 4  # the last in the temporary folder
     assert [len(os.listdir(f"{home}/cm/pictures")) for home in "abcd"] == [1] * 4
 
 

@@ -35,8 +35,8 @@ def test_the_default_method_uses_what_the_card_has(precision, has_flash):
 
 def test_two_cards_train_as_one_cpu_however_they_shard():
     flags = SMALL | {"training_mode": "ect", "optimizer": "radam", "lr": 1e-3, "microbatch": 2}
-    ways = ("shard_state", "shard_model")
-    lines = [("image_train", flags | {way: True, "out_dir": way}) for way in ways]
+    ways = {"replicated": {}, "sharded": {"shard_model": True}}
+    lines = [("image_train", flags | ways[way] | {"out_dir": way}) for way in ways]
     support.launch_each(lines, 2, gpu="a100")
     support.train(out_dir="cpu", **flags)
     for way in ways:

@@ -173,6 +173,7 @@ def test_an_unreadable_image_is_named_and_the_run_saved():
         "data_dir": data,
         "global_batch_size": 2,
         "total_training_steps": 20,
+        "cache_encodings": False,
         "out_dir": "run",
     }
     (data / "07.png").write_bytes((data / "07.png").read_bytes()[:60])

@@ -85,6 +85,22 @@ def test_a_bad_graph_falls_back_and_leaves_no_trace(change, notice, monkeypatch)
     assert_same_run("eager", "fallen")
 
 
+def test_a_replay_may_differ_as_much_as_eager_steps_do(monkeypatch):
+    forward, calls = Denoising.forward, torch.zeros((), device="cuda")
+
+    def drifting(self, batch, *rest):
+        terms = forward(self, batch, *rest)
+        if batch.x.is_meta:
+            return terms
+        return terms | {"drift": 100 * calls.add_(1).expand(len(batch.x))}
+
+    monkeypatch.setattr(Denoising, "forward", drifting)
+    assert REPLAYED in train(graphs=True, **EDM).out
+    assert "differs from an eager one" in train(graphs=True, deterministic=True, **EDM).out
+    during_capture(monkeypatch, lambda terms: terms | {"loss": terms["loss"] * torch.nan})
+    assert "differs from an eager one" in train(graphs=True, **EDM).out
+
+
 def test_a_number_that_changes_only_late_in_the_stage_is_not_baked_in(monkeypatch):
     def baked(self, step):  # as a Python number would be
         return {name: torch.full((), v, device="cuda") for name, v in self.schedule(step).items()}

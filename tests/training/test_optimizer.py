@@ -67,6 +67,11 @@ def test_the_iteration_maps_each_singular_value_by_its_polynomial(shape, smalles
     assert error.norm() < 0.005 * exact.norm()
 
 
+def test_a_wide_bf16_matrix_of_low_rank_does_not_diverge():
+    matrix = (torch.randn(1, 64, 8) @ torch.randn(1, 8, 256)).bfloat16()
+    assert 0.6 < torch.linalg.svdvals(orthogonalize(matrix, torch.float32).float()).max() < 1.3
+
+
 @pytest.mark.parametrize("make", [muon, adamw])
 def test_a_non_finite_step_leaves_no_trace(make):
     grads, (a, b) = torch.randn(3, 16, 16), (torch.nn.Parameter(torch.ones(16, 16)) for _ in "ab")

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from cm.methods.edm import Denoising
 from cm.training import step
 from cm.training.state import TrainState
 from cm.training.trainer import Trainer
@@ -35,6 +36,18 @@ def test_a_step_of_the_default_method_enters_seven_files_of_training(monkeypatch
     files = {path.stem for path in entered if path.parent == folder}
     assert "step" in files and "graphs" not in files
     assert len(files) <= 7, files
+
+
+def test_clipping_recovers_from_a_nan_gradient(monkeypatch):
+    forward = Denoising.forward
+
+    def poisoned(self, batch, rng, step):
+        terms = forward(self, batch, rng, step)
+        return terms | {"loss": terms["loss"] * (torch.nan if step == 1 else 1)}
+
+    monkeypatch.setattr(Denoising, "forward", poisoned)
+    train(out_dir="run", training_mode="edm", max_grad_norm=1, save_interval=3)
+    assert difference("run/model000003.pt", "run/model000006.pt") > 0
 
 
 # The discriminator hooks into the critic, which cannot be traced. --compile takes only the blocks.
