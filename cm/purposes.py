@@ -50,6 +50,7 @@ class Purpose(enum.StrEnum):
     RECONSTRUCTION = "reconstruction"
     GRID = "grid"
     COMPARISON = "comparison"
+    COPIES = "copies"
 
 
 _JSON_KEYS: dict[str, set[str]] = {

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 from typing import Any
 
 from cm import dist_util, guard, limits, log, records, storage
@@ -9,8 +10,9 @@ from cm.checkpoints import run_folder
 from cm.data.images import survey
 from cm.errors import Unreadable, UserError, check_version
 from cm.flags import Size
-from cm.generation import sample_files
+from cm.generation import outputs, sample_files
 from cm.metrics import features, summary
+from cm.metrics.copies import Copies, find_copies
 from cm.metrics.options import Evaluation, Features
 from cm.metrics.sets import ImageSet
 from cm.metrics.summary import Summary
@@ -37,6 +39,7 @@ def run(settings: Settings) -> None:
     limits.check_memory(4 * most * math.prod(shape), limits.host_memory(), what, mend)
     extractor = features.load(settings.build(Features), dist_util.dev())
     found = [s.summarize(extractor, shape, options.batch_size, s is sets[0]) for s in sets]
+    copies = _copies(sets, shape) if options.samples else None
 
     def report() -> None:
         reference, *samples = filter(None, found)
@@ -44,12 +47,19 @@ def run(settings: Settings) -> None:
             reference.save(storage.absolute(options.save_statistics))
             log.say(f"wrote {storage.absolute(options.save_statistics)}")
         if samples:
-            result = summary.compare(reference, samples[0])
+            result = {
+                **summary.compare(reference, samples[0]),
+                "floor": _floor(reference, samples[0]),
+                "copies": copies.share if copies else None,
+                "closest_pairs": _draw_pairs(copies, options.json, sets) if copies else None,
+            }
             record = _record(sets, extractor, reference, samples[0])
             text = json.dumps({"format_version": FORMAT_VERSION, **result, **record}, indent=2)
             log.say(text)
             if options.json:
                 storage.write(storage.absolute(options.json), text.encode() + b"\n")
+            if copies:
+                copies.warn()
 
     dist_util.from_rank0(report)
 
@@ -65,8 +75,8 @@ def _set_of(path: str, role: str) -> ImageSet:
                 raise UserError(
                     f"{folder} is a training run. Sample from it, and give the samples."
                 )
-        outputs = _sampling_record(folder).get("outputs", ())
-        return next((storage.join(folder, n) for n in outputs if n.endswith(".npz")), path)
+        names = _sampling_record(folder).get("outputs", ())
+        return next((storage.join(folder, n) for n in names if n.endswith(".npz")), path)
 
     return ImageSet(dist_util.from_rank0(samples), role)
 
@@ -98,6 +108,45 @@ def _shape(sets: list[ImageSet], size: Size | None) -> tuple[int, int, int]:
     return (max([found.channels for found in seen] + [shape[0] for shape in stored]), *size)
 
 
+def _copies(sets: list[ImageSet], shape: tuple[int, int, int]) -> Copies | None:
+    real, samples = (each.pictures(shape) for each in sets)
+    if real is None or samples is None:
+        log.notice("copies cannot be found in statistics. Give the images on both sides for that.")
+        return None
+    if (copies := find_copies(samples, real)) is None:
+        log.notice("copies cannot be counted, since the reference's images are all the same.")
+    return copies
+
+
+def _draw_pairs(copies: Copies, result: str, sets: list[ImageSet]) -> str | None:
+    """The scores must not be lost for want of a place for this picture."""
+    path = storage.absolute(f"{os.path.splitext(result)[0]}-copies.png" if result else "copies.png")
+    folder = storage.join(storage.resolved(storage.split(path)[0]), "")
+    try:
+        if any(folder.startswith(storage.join(storage.resolved(s.path), "")) for s in sets):
+            raise UserError(f"{path} would lie among the images that are compared.")
+        return outputs.write_pairs(path, copies)
+    except (UserError, OSError) as error:
+        log.warn(f"the closest pairs are not drawn. {error} Give a --json in another folder.")
+        return None
+
+
+def _floor(reference: Summary, samples: Summary) -> dict[str, Any] | None:
+    floor = summary.floor(reference, samples)
+    if floor is None:
+        log.notice(
+            "the real images' own score is unknown. It needs at least four of them, and on both "
+            "sides more than a mean and a covariance."
+        )
+    elif reference.info.get("count", math.inf) < 2 * samples.info.get("count", 0):
+        log.notice(
+            f"the reference is too small to score {samples.info['count']:,} real images against "
+            f"as many others, so `floor` scores {floor['count']:,}. Compare fd_real only with the "
+            "fd beside it."
+        )
+    return floor
+
+
 def _record(
     sets: list[ImageSet], extractor: features.Extractor, reference: Summary, samples: Summary
 ) -> dict[str, Any]:
@@ -108,6 +157,8 @@ def _record(
             f"too few images ({fewest}): the distance is biased upwards, so compare it only with "
             "others at the same counts. Published figures use 50,000 samples."
         )
+    provenance = _provenance(sets[1].path)
+    features.warn_if_in_loss(extractor.name, provenance["loss_encoders"] or ())
     reasons = []
     if extractor.identity != features.INCEPTION:
         reasons.append("the features are not those of the published FID network")
@@ -122,7 +173,7 @@ def _record(
         "reference_count": real,
         "samples": sets[1].path,
         "sample_count": count,
-        **_provenance(sets[1].path),
+        **provenance,
         "comparable_with_published_fid": not reasons,
         "not_comparable_because": reasons,
     }
@@ -137,13 +188,14 @@ def _provenance(samples: str) -> dict[str, Any]:
     path = storage.join(folder, sample_files.RECORD)
     check_version(path, record.get("format_version", 1), FORMAT_VERSION)
     keys = ("seed", "sampler", "network_calls", "checkpoint", "checkpoint_sha256", "flags")
-    return {key: record.get(key) for key in keys}
+    return {key: record.get(key) for key in (*keys, "loss_encoders")}
 
 
 def _sampling_record(folder: str) -> dict[str, Any]:
     if storage.exists(path := storage.join(folder, sample_files.RECORD)):
         try:
-            return records.read(storage.read(path), path, optional={"outputs": list[str]})
+            lists = dict.fromkeys(("outputs", "loss_encoders"), list[str])
+            return records.read(storage.read(path), path, optional=lists)
         except Unreadable:
             log.warn(f"{path} is not JSON as sampling writes it, so the seed is unknown.")
     return {}

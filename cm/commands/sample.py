@@ -91,6 +91,7 @@ def run(settings: Settings, commands: tuple[str, ...] = loading.GENERATORS) -> N
         "network_calls": plan.calls,
         "class_names": with_classes.class_names,
         **({"prompts": texts.prompts} if texts.prompts else {}),
+        **({"loss_encoders": spec.loss_encoders} if spec.loss_encoders else {}),
         "flags": {key: spell(value) for key, value in flags.items()},
     }
     files.make(place, work, batch_size, labels, record)

@@ -13,11 +13,12 @@ from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
 
-from cm import dist_util, purposes, storage
+from cm import dist_util, guard, purposes, storage
 from cm.checkpoints import run_folder
 from cm.errors import UserError
 from cm.generation import grids
 from cm.generation.over_ranks import Arriving
+from cm.metrics.copies import Copies
 
 Bytes = NDArray[np.uint8]
 
@@ -107,6 +108,14 @@ def write_grid(
     title: str = "",
 ) -> None:
     write_png(path, grids.grid(images, columns, captions, title), purpose)
+
+
+def write_pairs(path: str, copies: Copies) -> str:
+    """Returns where they went, since a file of the user's at `path` is left alone."""
+    path = guard.beside(path, purposes.Purpose.COPIES)
+    title = "the samples nearest to real pictures"
+    write_grid(path, copies.pairs, purposes.Purpose.COPIES, 8, copies.captions, title)
+    return path
 
 
 def write_npz(

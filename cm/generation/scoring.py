@@ -26,6 +26,7 @@ class Scorer:
         self, guided: Guided, plan: Plan, seed: int, count: int, cond: Callable[[range], Condition]
     ) -> float:
         """`cond` gives the conditions of the samples with these numbers."""
+        features.warn_if_in_loss(self._extractor.name, guided.model.spec.loss_encoders)
         mine = share(count, dist_util.rank(), dist_util.world_size())
         parts = (mine[i : i + self._batch_size] for i in range(0, len(mine), self._batch_size))
         batches = (to_bytes(draw(guided, plan, seed, ids, cond(ids))) for ids in parts)

@@ -6,7 +6,7 @@ import json
 import os
 import warnings
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from cm import dist_util, safetensors_files, storage
+from cm import dist_util, log, safetensors_files, storage
 from cm.errors import UserError, first_line, require
 from cm.metrics.inception import Inception
 from cm.metrics.options import Features
@@ -50,6 +50,22 @@ def load(options: Features, device: torch.device) -> Extractor:
     if named or dist_util.from_rank0(lambda: os.path.isfile(path)):
         return _exported(path, device)
     return _hub(options.features, device)
+
+
+def warn_if_in_loss(name: str, loss_encoders: Sequence[str]) -> None:
+    """A downloaded network's folder is known by the last part of its Hub name."""
+    judge, *trained = (os.path.basename(n.rstrip("/")).lower() for n in (name, *loss_encoders))
+    if judge in trained:
+        log.warn(
+            f"the model's training loss used {name}, so scores in these features flatter it. "
+            "Judge it with --features of another family."
+        )
+    elif trained and name == INCEPTION:
+        log.notice(
+            f"the model's training loss used {', '.join(loss_encoders)}. ImageNet classifiers "
+            "share their biases, so Inception may flatter it. Check with other --features too, "
+            "such as facebook/dinov2-small."
+        )
 
 
 def _rgb(images: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,6 +21,7 @@ from cm.data.sources import open_source
 from cm.errors import UserError
 from cm.flags import Size
 from cm.metrics import summary
+from cm.metrics.copies import Pictures
 from cm.metrics.features import Extractor
 from cm.metrics.summary import Summary
 
@@ -79,6 +81,11 @@ class ImageSet:
             return replace(found, mean=saved.mean, cov=saved.cov, info=saved.info)
         return found
 
+    def pictures(self, shape: tuple[int, int, int]) -> Pictures | None:
+        """None if there are only statistics."""
+        source = self.source
+        return None if source is None else Pictures(len(source), partial(_read, source, shape))
+
     def _cached(self, path: str) -> Summary | None:
         with suppress(UserError):
             if path and os.path.exists(path):
@@ -98,13 +105,15 @@ def _check_range(source: Stack) -> None:
         )
 
 
+def _read(source: Source, shape: tuple[int, int, int], index: int) -> NDArray[np.uint8]:
+    """With the training preprocessing, but no mirroring."""
+    pixels = decode.fit(source.read(index), Size(*shape[1:]))
+    return decode.with_channels(pixels, shape[0], source.where(index)).round().astype(np.uint8)
+
+
 def _batches(source: Source, shape: tuple[int, int, int], size: int) -> Iterator[NDArray[np.uint8]]:
-    """This rank's share, with the training preprocessing but no mirroring."""
-
-    def read(index: int) -> NDArray[np.uint8]:
-        pixels = decode.fit(source.read(index), Size(*shape[1:]))
-        return decode.with_channels(pixels, shape[0], source.where(index)).round().astype(np.uint8)
-
+    """This rank's share."""
+    read = partial(_read, source, shape)
     mine = share(len(source), dist_util.rank(), dist_util.world_size())
     with ThreadPoolExecutor(dist_util.reader_threads()) as pool:
         for start in range(0, len(mine), size):

@@ -149,3 +149,24 @@ def compare(reference: Summary, samples: Summary) -> dict[str, float | None]:
     if samples.probabilities is not None:
         result["inception_score"] = distances.inception_score(samples.probabilities)
     return result
+
+
+def floor(reference: Summary, samples: Summary) -> dict[str, Any] | None:
+    """The scores of some real images, and of as many samples, against the other real images.
+
+    A distance depends on both counts, so the samples are scored again. None without enough rows.
+    """
+    if reference.rows is None or samples.rows is None:
+        return None
+    if (count := min(len(samples.rows), len(reference.rows) // 2)) < 2:
+        return None
+    # Rows are in the order of their hashes: at random, but with duplicates on one side.
+    others, real, fake = (
+        Summary(rows.double().mean(0), torch.atleast_2d(rows.double().T.cov()), rows)
+        for rows in (reference.rows[count:], reference.rows[:count], samples.rows[:count])
+    )
+    ours, theirs = compare(others, fake), compare(others, real)
+    result: dict[str, Any] = {"count": count, "against": len(reference.rows) - count}
+    for key in ("fd", "kid", "precision", "recall"):
+        result |= {key: ours[key], f"{key}_real": theirs[key]}
+    return result

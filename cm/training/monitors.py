@@ -1,4 +1,4 @@
-"""Looks at the model during training: previews, evaluation, and a validation batch."""
+"""Looks at the model during training: previews, evaluation, validation and copies."""
 
 import math
 from collections.abc import Iterator
@@ -8,13 +8,15 @@ import numpy as np
 import torch
 
 from cm import dist_util, guard, log, storage
-from cm.data.dataset import Batch
+from cm.data.dataset import Batch, Wrapped
 from cm.data.decode import Unreadable
 from cm.data.loader import Loader, share
+from cm.data.subject import Subject
 from cm.diffusion import plans
 from cm.diffusion.condition import Condition
 from cm.diffusion.guidance import Guided
-from cm.diffusion.options import Guidance, Solver
+from cm.diffusion.options import Guidance, Solver, Spec
+from cm.diffusion.samplers import Plan
 from cm.diffusion.schedules import sigma_range
 from cm.errors import UserError
 from cm.generation import outputs
@@ -23,6 +25,7 @@ from cm.generation.over_ranks import default_batch, map_over_ranks
 from cm.generation.prompts import Prompts
 from cm.generation.scoring import Scorer
 from cm.methods.base import noised
+from cm.metrics.copies import Pictures, find_copies
 from cm.metrics.sets import ImageSet
 from cm.networks.table import CUSTOM
 from cm.planning.train_plan import TrainPlan
@@ -37,6 +40,8 @@ from cm.training.validation_loss import validation_loss
 
 _SEED = 0
 _PREVIEW_STEPS = 12
+_CHECKED_PICTURES = 20_000  # larger sets are seldom memorised, and slow to read
+_CHECK_COST = {"cpu": 2**40, "cuda": 2**50}  # parameters x pixels x calls: seconds on either
 _RUINED = 100  # under every preconditioner, the right output has a size of about 1
 
 
@@ -48,7 +53,9 @@ class Monitors:
 
     def __init__(self, plan: TrainPlan, materials: Materials) -> None:
         self._plan, self._data, self._means = plan, materials.data, materials.means
-        self._pictures = materials.pictures
+        self._pictures = pictures = materials.pictures
+        self._uncaptioned = pictures.inner if isinstance(pictures, Wrapped) else pictures
+        self._grid = ""  # the newest preview, on rank 0
         wanted = [plan.reporting.preview_interval, plan.reporting.eval_interval]
         wanted += [plan.validating.val_interval] if self._data.validation is not None else []
         self.intervals = [interval for interval in wanted if interval > 0]
@@ -97,6 +104,9 @@ class Monitors:
             # Training reports both of these faults itself.
             with _sampling(state) as guided, suppress(Unreadable, outputs.NotFinite):
                 found |= self._preview(guided, step, run_log)
+        if previews and step == self._plan.total and self._can_check_copies():
+            with _sampling(state) as guided, suppress(Unreadable, outputs.NotFinite):
+                found |= self._check_copies(guided, run_log.folder)
         if due(reporting.eval_interval) and classifies:
             found |= self._validate(state, step)
         if due(reporting.eval_interval) and self._scorer is not None:
@@ -137,8 +147,7 @@ class Monitors:
         if prompts := self._plan.reporting.validation_prompts if spec.text_size else []:
             columns = self._plan.reporting.num_validation_images
             count = columns * len(prompts)
-        is_rough = spec.kind == "diffusion" and not prompts
-        plan = plans.plan(spec, Solver(steps=_PREVIEW_STEPS if is_rough else None))
+        plan = plans.plan(spec, Solver()) if prompts else _quick_plan(spec)
         # The last classes come last, so that a subject, which is added at the end, is among them.
         labels = (
             (np.arange(count) % columns - columns) % len(spec.labels) if spec.num_classes else None
@@ -165,7 +174,7 @@ class Monitors:
                 ]
             )
         path = storage.join(run_log.folder, "previews", f"{step:06d}.png")
-        path = guard.beside(path, Purpose.PREVIEW)
+        path = self._grid = guard.beside(path, Purpose.PREVIEW)
         captions = [prompt for prompt in prompts for _ in range(columns)]
         if len(shown) > count:
             captions = [row for row in ("input", "model", "truth") for _ in range(count)]
@@ -178,6 +187,44 @@ class Monitors:
         ours, data = (", ".join(f"{mean:.2f}" for mean in found) for found in (means, self._means))
         log.say(f"preview {path}: channel means {ours}; the data's {data or 'are unknown'}")
         return {f"preview_mean_{channel}": mean for channel, mean in enumerate(means)}
+
+    def _can_check_copies(self) -> bool:
+        """Some models are meant to give a picture back, and Stable Diffusion is too slow."""
+        spec, data = self._plan.spec, self._uncaptioned
+        is_subject = isinstance(data, Subject)
+        return not (spec.cond_channels or spec.base_model or data.is_latent or is_subject)
+
+    def _check_copies(self, guided: Guided, folder: str) -> dict[str, float]:
+        spec, data, device = guided.model.spec, self._uncaptioned, dist_util.dev().type
+        plan = _quick_plan(spec)
+        weights = sum(p.numel() for p in guided.model.net.parameters())
+        count = _CHECK_COST[device] // max(1, weights * math.prod(spec.image_size) * plan.calls)
+        count = 8 if spec.vae and device == "cpu" else min(max(count, 16), 256)
+        cond = self._conditions(range(count))
+
+        def work(ids: range) -> torch.Tensor:
+            return draw(guided, plan, _SEED, ids, cond.in_turn(ids)).cpu()
+
+        def read(position: int) -> outputs.Bytes:
+            x = np.moveaxis(data.picture(order[position]), 0, -1)
+            return ((x + 1) * 127.5).round().clip(0, 255).astype(np.uint8)
+
+        parts = list(map_over_ranks(count, self._batch, work))
+        samples = dist_util.from_rank0(lambda: outputs.to_bytes(torch.cat(parts)))
+        # In the order of training, for a short run has seen only the first.
+        order = data.indices(self._plan.run.seed, range(min(len(data), _CHECKED_PICTURES)))
+        if (copies := find_copies(samples, Pictures(len(order), read))) is None:
+            log.notice("copies cannot be counted without two different training pictures.")
+            return {}
+        path = storage.join(folder, "copies.png")
+        path = dist_util.from_rank0(lambda: outputs.write_pairs(path, copies))
+        among = "" if len(order) == len(data) else f", among the first {len(order):,}"
+        log.say(
+            f"copies: {copies.share:.3f} of {count} samples copy a training picture{among} "
+            f"(new pictures score 0.01). Samples: {self._grid}; closest pairs: {path}"
+        )
+        copies.warn()
+        return {"copies": copies.share}
 
     @torch.no_grad()
     def _validate(self, state: TrainState, step: int) -> dict[str, float]:
@@ -215,6 +262,10 @@ def check_divergence(state: TrainState, batch: Batch | None) -> str:
         return "not finite"
     has_known_scale = not (plan.own_objective or model.spec.pool)
     return f"{max(sizes):.3g} times too large" if has_known_scale and max(sizes) > _RUINED else ""
+
+
+def _quick_plan(spec: Spec) -> Plan:
+    return plans.plan(spec, Solver(steps=_PREVIEW_STEPS if spec.kind == "diffusion" else None))
 
 
 def _viewable(x: torch.Tensor, size: tuple[int, int], is_mask: bool) -> torch.Tensor:
