@@ -85,6 +85,8 @@ def _check_outputs(options: Evaluation, sets: list[ImageSet]) -> None:
     named = [(options.save_statistics, Purpose.STATISTICS)]
     if options.samples:
         named.append((options.json, Purpose.EVALUATION))
+    if options.samples and options.json:
+        named.append((_pairs_path(options.json), Purpose.COPIES))
     targets = [(storage.absolute(path), purpose) for path, purpose in named if path]
     guard.check(targets, [found.path for found in sets], flag="--json or --save_statistics")
 
@@ -118,9 +120,13 @@ def _copies(sets: list[ImageSet], shape: tuple[int, int, int]) -> Copies | None:
     return copies
 
 
+def _pairs_path(result: str) -> str:
+    return storage.absolute(f"{os.path.splitext(result)[0]}-copies.png" if result else "copies.png")
+
+
 def _draw_pairs(copies: Copies, result: str, sets: list[ImageSet]) -> str | None:
     """The scores must not be lost for want of a place for this picture."""
-    path = storage.absolute(f"{os.path.splitext(result)[0]}-copies.png" if result else "copies.png")
+    path = _pairs_path(result)
     folder = storage.join(storage.resolved(storage.split(path)[0]), "")
     try:
         if any(folder.startswith(storage.join(storage.resolved(s.path), "")) for s in sets):

@@ -18,7 +18,7 @@ from cm.errors import Unreadable
 from cm.metrics import features
 from cm.metrics.copies import Pictures, find_copies
 from cm.training import monitors
-from tests import support
+from tests import pipelines, support
 from tests.metrics.test_evaluate import DIGITS, evaluate, judge  # noqa: F401
 from tests.support import cli, train
 
@@ -74,7 +74,6 @@ def test_large_pictures_are_drawn_whole_and_unreadable_ones_passed_over():
 def test_evaluate_finds_copies_on_any_number_of_ranks(judge):
     np.save("real.npy", REAL)
     np.save("samples.npy", np.concatenate([noisy(REAL[-60:]), NEW[:140]]))
-    Image.new("L", (4, 4)).save("two-copies.png")
     one, result = evaluate("real.npy", "samples.npy", features=judge)
     assert 0.3 <= one["copies"] < 0.33
     assert "count as copies" in result.err
@@ -84,7 +83,9 @@ def test_evaluate_finds_copies_on_any_number_of_ranks(judge):
     assert two["copies"] == one["copies"]
     assert two["floor"] == pytest.approx(one["floor"], rel=1e-3)
     assert Path(two["closest_pairs"]).read_bytes() == Path(one["closest_pairs"]).read_bytes()
-    assert Image.open("two-copies.png").size == (4, 4)
+    Image.new("L", (4, 4)).save("copies.png")
+    assert "copies-2.png" in cli("evaluate", "real.npy", "samples.npy", features=judge).ok().out
+    assert Image.open("copies.png").size == (4, 4)
 
 
 def test_the_pairs_never_join_a_set(judge):
@@ -165,3 +166,23 @@ def test_a_model_of_a_condition_image_is_not_checked():
     run = cm.train(data=data, **support.TINY | {"preview_interval": 6})
     assert Path(run, "previews/000006.png").exists()
     assert not Path(run, "copies.png").exists()
+
+
+@pytest.mark.slow
+def test_the_check_runs_on_shards_with_latents_and_captions():
+    support.tiny_vae("vae")
+    names = [f"{kind}/{i}.png" for kind in ("cat", "dog") for i in range(3)]
+    support.folder_of("pets", names, size=(16, 16))
+    shared = {"data_dir": "pets", "total_training_steps": 2, "global_batch_size": 2}
+    shared |= {"preview_interval": 2, "training_mode": "flow", "depth": 1, "width": 32}
+    runs = {
+        "latents": {"vae": "vae", "shard_model": True},
+        "captions": {"text_encoder": pipelines.text_encoder("bert"), "cache_encodings": False},
+    }
+    for name in names:
+        Path("pets", name).with_suffix(".txt").write_text(name[:3])
+    lines = [("image_train", shared | more | {"out_dir": run}) for run, more in runs.items()]
+    support.launch_each(lines, 2)
+    for run in runs:
+        assert "samples copy a training picture" in Path(run, "log.txt").read_text()
+        assert Image.open(f"{run}/copies.png").mode == "RGB"
