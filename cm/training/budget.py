@@ -27,7 +27,7 @@ from cm.training.trial import Trial
 _LENGTH, _BATCH = "total_training_steps", "global_batch_size"
 _ROUNDS = 3
 _AIM = 0.95  # of a time; the rest is for logs, the last write and a slower device
-_TIMED_SHARE, _TIMED_SECONDS = 0.005, (0.2, 10)  # of a time, over which a phase is measured
+_TIMED_SHARE, _TIMED_SECONDS = 0.005, (0.3, 10)  # of a time, over which a phase is measured
 
 Replan = Callable[[Mapping[str, int]], TrainPlan]
 """The plan with the length and the batch that a budget has chosen."""
@@ -69,17 +69,18 @@ class Spending:
         self._is_capped = False
         facts = replace(facts, budgeted=self.chosen)
         plan = train_plan.plan(typed, command, facts)
+        first, flops = plan.stages[0], 0.0
         try:
-            first = plan.stages[0]
             flops = sum(self.forecast.flops(plan, first).updates.values()) / plan.batch(first)
         except (NotImplementedError, RuntimeError) as error:  # a user's code may need real data
-            raise UserError(
-                f"--budget counts a step on tensors without data, which failed: "
-                f"{first_line(error).rstrip('.')}. Give --total_training_steps instead."
-            ) from error
+            if plan.run.dry_run or not budget.is_time:
+                raise UserError(
+                    "The step cannot be counted on tensors without data: "
+                    f"{first_line(error).rstrip('.')}. Give --budget a time, without --dry_run."
+                ) from error
         self.images = math.ceil(min(facts.flops / max(flops, 1), sizing.most_images(self._count)))
         origin = precedence.settle(typed, command, facts).origin(_BATCH)
-        if origin in (precedence.SIZING, precedence.FAMILY):
+        if flops and origin in (precedence.SIZING, precedence.FAMILY):
             self.chosen[_BATCH] = sizing.batch_for(self.images)
 
     def count(self, replan: Replan) -> TrainPlan:

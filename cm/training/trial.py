@@ -115,10 +115,13 @@ class Trial:
         events = {"save_interval": copies * trained / _SAVED_BYTES_A_SECOND}
         quiet = replace(plan.reporting, preview_interval=-1, eval_interval=-1)
         with scratch.temporary() as folder, logs.opened(folder, [], 0, [], {}) as run_log:
-            for name in ("preview_interval", "eval_interval"):
+            for name, reporting in (
+                ("preview_interval", replace(quiet, preview_interval=1)),
+                ("eval_interval", replace(quiet, eval_interval=1)),
+            ):
                 if getattr(plan.reporting, name) > 0:
                     if name not in self._monitors:
-                        alone = replace(plan, reporting=replace(quiet, **{name: 1}))
+                        alone = replace(plan, reporting=reporting)
                         self._monitors[name] = Monitors(alone, self._materials)
                     began = _now()
                     self._monitors[name].after(state, 1, True, run_log)

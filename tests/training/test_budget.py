@@ -37,6 +37,7 @@ def clock(monkeypatch):
     monkeypatch.setattr(trial, "_now", lambda: next(ticks))
     fixed = SimpleNamespace(**vars(spending.time))
     fixed.monotonic = lambda: cm.log.state.began
+    monkeypatch.setattr(cm.log.state, "began", 1.0)
     monkeypatch.setattr(spending, "time", fixed)
 
 
@@ -132,6 +133,31 @@ def test_a_time_becomes_steps_once_and_leaves_no_trace(clock, monkeypatch):
     cli("image_train", config="timed/config.json", out_dir="repeated", budget="30s").refused(
         "without --budget"
     )
+
+
+def test_ranks_whose_clocks_differ_agree_on_the_steps():
+    setup = (
+        "import itertools; from cm import dist_util; from cm.training import trial\n"
+        "ticks = itertools.count()\n"
+        "trial._now = lambda: 1000 * (1 + dist_util.rank()) * next(ticks)"
+    )
+    flags = OPEN | {"training_mode": "edm", "budget": "50000s", "out_dir": "run"}
+    support.launch_each([("image_train", flags | {"shard_model": True})], 2, setup)
+    # The slower rank takes 2,000 seconds to start, and as long for a step.
+    assert json.loads(Path("run/config.json").read_text())["total_training_steps"] == 23
+
+
+def test_an_objective_that_reads_its_data_can_be_timed(clock):
+    class Reading(cm.Objective):
+        def forward(self, batch, rng, step):
+            x0 = self.model.denoise(batch.x, torch.ones(len(batch.x)), batch.cond).x0
+            return {"loss": x0.flatten(1).square().mean(1) / float(batch.x.std())}
+
+    flags = OPEN | {"objective": Reading, "out_dir": "run"}
+    with pytest.raises(UserError, match="Give --budget a time"):
+        cm.train(budget=1e11, **flags)
+    cm.train(budget="25s", **flags)
+    assert json.loads(Path("run/config.json").read_text())["total_training_steps"] in (22, 23)
 
 
 def test_a_classifier_anneals_over_the_length_that_its_budget_buys(pets):
