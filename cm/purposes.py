@@ -51,6 +51,7 @@ class Purpose(enum.StrEnum):
     GRID = "grid"
     COMPARISON = "comparison"
     COPIES = "copies"
+    TEACHER_SAMPLES = "teacher samples"
 
 
 _JSON_KEYS: dict[str, set[str]] = {

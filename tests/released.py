@@ -118,7 +118,9 @@ def former_defaults(line, flags):
     is_open = line.startswith("image_train") and "--preset ct_" not in line
     names = _CHANGED.get(mode, ()) if is_open else ()
     unstated = [name for name in names if name in flags and f"--{name} " not in line]
-    return " ".join(f"--{name} {flags[name]}" for name in unstated)
+    on_digits = "--teacher_model_path" in line and "--data_dir" not in line
+    words = [f"--{name} {flags[name]}" for name in unstated] + ["--preset demo"] * on_digits
+    return " ".join(words)
 
 
 def write_data():

@@ -223,7 +223,7 @@ def difference(a, b):
 def copy_step(run, step, to):
     """What a job killed just after that checkpoint leaves behind."""
     Path(to).mkdir()
-    for file in [*Path(run).glob(f"*{step:06d}.pt"), *Path(run).glob("prior.npz")]:
+    for file in [*Path(run).glob(f"*{step:06d}.pt"), *Path(run).glob("*.npz")]:
         shutil.copy(file, to)
     return Path(to)
 

@@ -81,5 +81,6 @@ def _contradiction(spec: Spec, name: str, stated: Stated) -> Any:
     if name in foreign_flags(spec.network):  # it draws a notice
         return None
     if name == "noise_schedule" and spec.betas:
-        return "a table of betas"
+        # The default only draws a notice, since a stored config.json may spell it out.
+        return None if stated[name] == Spec.noise_schedule else "a table of betas"
     return driver_of(spec.network).contradiction(spec, name, stated)

@@ -1,27 +1,22 @@
 """The subject_train command. On a model without text, it is DreamBooth with a label for a token."""
 
-import math
 from dataclasses import replace
 
 import numpy as np
 
-from cm import dist_util, limits, log, storage
+from cm import log, storage
 from cm.checkpoints import loading
 from cm.checkpoints.weights import Weights
-from cm.commands import dreambooth
+from cm.commands import dreambooth, own_samples
 from cm.data.containers.base import Source
 from cm.data.images import Images, survey
 from cm.data.mirror import Mirror
 from cm.data.options import Data
 from cm.data.sources import open_source
 from cm.data.subject import PRIOR, Subject
-from cm.diffusion import plans
-from cm.diffusion.guidance import Guided
 from cm.diffusion.options import Solver, Spec
 from cm.errors import UserError
-from cm.generation import outputs
-from cm.generation.draw import draw, label_index, labelled, labels_for
-from cm.generation.over_ranks import batch_for, map_over_ranks
+from cm.generation.draw import label_index, labels_for
 from cm.networks.options import Runtime
 from cm.planning import diffusers_flags, dreambooth_flags
 from cm.planning.facts import TrainCommand
@@ -114,27 +109,11 @@ def _with_token(spec: Spec, options: SubjectTuning) -> tuple[str, ...]:
 def _draw_prior(settings: Settings, base: Weights, word: int, mirror: Mirror) -> str:
     """Half of the pictures show the subject's class; the rest keep the other classes in place."""
     spec, count, seed = base.spec, settings["num_class_images"], settings["seed"]
-    guided = Guided(loading.for_inference(base, replace(settings.build(Runtime), compile=False)))
-    what, mend = f"A prior of {count:,} pictures", "Lower --num_class_images."
-    limits.check_memory(2 * count * math.prod(spec.picture_shape), limits.host_memory(), what, mend)
+    own_samples.check_room(spec, count, "Lower --num_class_images.")
+    model = loading.for_inference(base, replace(settings.build(Runtime), compile=False))
     labels = labels_for(spec, (), seed, range(count))
     if labels is not None:
         labels[::2] = word
-    plan = plans.plan(spec, Solver(steps=2 if spec.kind == "consistency" else None))
+    solver = Solver(steps=2 if spec.kind == "consistency" else None)
     log.say(f"drawing {count} pictures for prior preservation")
-
-    def work(ids: range) -> outputs.Bytes:
-        return outputs.to_bytes(
-            draw(guided, plan, seed, ids, labelled(labels).in_turn(ids)), rounded=True
-        )
-
-    chunks = list(
-        map_over_ranks(count, batch_for(spec, dist_util.dev(), None, count), work, "images")
-    )
-    images = dist_util.from_rank0(lambda: np.concatenate(chunks))
-
-    def write(path: str) -> None:
-        with storage.writing(path) as file:
-            outputs.write_npz(file, images.shape, [images], labels, Purpose.PRIOR)
-
-    return mirror.made(PRIOR, write)
+    return own_samples.draw_npz(model, solver, seed, count, labels, mirror, PRIOR, Purpose.PRIOR)

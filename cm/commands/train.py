@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from cm import log
-from cm.commands import captions
+from cm.commands import captions, own_samples
 from cm.data import hub_items
 from cm.data.adapter import Adapter, unread
 from cm.data.containers import edm2
@@ -54,8 +54,10 @@ def classifier_train(settings: Settings) -> None:
 
 
 def pictures(request: DataRequest) -> TrainingData:
-    """Those of --data_dir, or else the demo's."""
+    """Those of --data_dir, or else a teacher's samples, or else the demo's."""
     path = request.settings["data_dir"]
+    if not path and own_samples.are_wanted(request):
+        return own_samples.of_teacher(request)
     if request.settings["text_encoder"] and request.family not in _WITHOUT_TEXT:
         return captions.captioned(request)
     if not path and request.family and not request.settings["dry_run"]:

@@ -11,7 +11,9 @@ class Data:
     """Data"""
 
     data_dir: str = flag(
-        "", "a folder, an archive or a data set's files, local or remote; empty: the demo"
+        "",
+        "a folder, an archive or a data set's files, local or remote; empty: the teacher's own "
+        "samples, or else the demo",
     )
     split: str = flag(
         "train",

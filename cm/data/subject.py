@@ -2,8 +2,9 @@
 
 import numpy as np
 
-from cm import guard, storage
+from cm import storage
 from cm.data.dataset import Dataset, Draws, Examples, Indices, concatenate, shuffled
+from cm.data.drawn import keep
 from cm.purposes import Purpose
 
 PRIOR = "prior.npz"
@@ -33,9 +34,8 @@ class Subject(Dataset):
         return len(self._subject) + len(self._prior or ())
 
     def keep_in(self, folder: str) -> None:
-        if self._drawn and self._drawn != storage.join(folder, PRIOR):
-            guard.check([(storage.join(folder, PRIOR), Purpose.PRIOR)])
-            storage.copy(self._drawn, storage.join(folder, PRIOR))
+        if self._drawn:
+            keep(self._drawn, storage.join(folder, PRIOR), Purpose.PRIOR)
 
     def indices(self, seed: int, positions: range) -> list[int]:
         count = len(self._subject)

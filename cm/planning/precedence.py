@@ -92,9 +92,9 @@ def lineage_of(settings: Settings, command: TrainCommand, record: Mapping[str, A
     if record:
         return Lineage(record["family"])
     demo = command.has_demo and not settings["data_dir"]
-    name = settings["preset"] or ("demo" if demo else "")
+    name = settings["preset"] or ("demo" if demo and not settings["teacher_model_path"] else "")
     family, preset = presets.PRESETS[name] if name else ("", {})
-    if demo and name != "demo" and not settings["dry_run"]:
+    if demo and name not in ("", "demo") and not settings["dry_run"]:
         raise UserError(f"--preset {name} needs its images. Give them as --data_dir.")
     special = ("classifier_train", "super_res_train")
     if family != command.family and family and (family in special or command.family in special):

@@ -3,6 +3,7 @@
 import math
 from typing import Any, NamedTuple
 
+from cm.diffusion.options import Spec
 from cm.flags import Size
 from cm.networks.driver import Driver, Scale
 from cm.planning.settings import Settings
@@ -70,6 +71,18 @@ def image_size(
         return seen
     side = max(unit, min(*seen, limit) // unit * unit)
     return Size(side, side)
+
+
+def teacher_samples(spec: Spec, parameters: int, on_gpu: bool) -> int:
+    """How many a teacher draws for a run without data: minutes' worth, and as many of each class.
+
+    A network of 36M parameters at 32x32 draws about 500 on a CPU, and 50,000 on a GPU.
+    """
+    work, fewest, most = (2**53, 5000, 50_000) if on_gpu else (2**44, 100, 2000)
+    count = min(max(work // max(parameters * math.prod(spec.grid), 1), fewest), most)
+    count = min(count, 2**31 // math.prod(spec.picture_shape))  # each rank holds all their bytes
+    classes = len(spec.labels) or 1
+    return max(count // classes, 1) * classes
 
 
 def run_length(settings: Settings, count: int, on_gpu: bool) -> dict[str, Any]:

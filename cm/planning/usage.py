@@ -63,6 +63,7 @@ def of_model(spec: Spec) -> Usage:
     """The flags that describe a model, less those of other preconditioners and networks."""
     usage = Usage((Spec,)).only_for(Spec, spec.form, "on this model")
     usage = usage.without(["predict_xstart"], "on this model", when="prediction" not in usage)
+    usage = usage.without(["noise_schedule"], "on a model with a table of betas", when=spec.betas)
     usage = usage.without(foreign_flags(spec.network), f"on the {spec.network} network")
     usage = usage.without(["text_length"], "without --text_encoder", when=not spec.text_encoder)
     return usage | Usage(idle=driver_of(spec.network).idle(spec))

@@ -8,6 +8,7 @@ from cm import __version__, storage
 from cm.checkpoints import history
 from cm.checkpoints.history import History
 from cm.checkpoints.weights import Weights
+from cm.data.drawn import OF_TEACHER
 from cm.diffusion import plans
 from cm.diffusion.options import Solver, Spec
 from cm.errors import UserError
@@ -82,6 +83,8 @@ def _data(spec: Spec, run: History | None) -> str:
         said = "The weights do not record what they were trained on."
     elif path := run.record["flags"]["data_dir"]:
         said = f"It was trained on {_named(path)}."
+    elif run.record["data"].startswith(OF_TEACHER):
+        said = "It was trained on samples of its teacher."
     else:
         said = "It was trained on cm's demo digits, or on a data set that was given from Python."
     if not spec.labels:

@@ -58,6 +58,7 @@ def look(
     text = _text_traits(settings["text_encoder"], facts.base)
     factor = latent.get("latent_factor", 1)
     request = DataRequest(settings, lineage.family, network, factor, start.base, bool(saved))
+    request = replace(request, teacher=start.helpers.get("teacher"))
     data = open_data(replace(request, fingerprint=facts.record.get("data", ""), flops=flops))
     dataset = data.dataset
     log.say(f"data: {dataset.summary}")

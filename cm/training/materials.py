@@ -11,6 +11,7 @@ from cm.diffusion.model import NetworkFactory
 from cm.flags import Size
 from cm.generation.validation import HeldOut
 from cm.networks.driver import Driver
+from cm.networks.options import Runtime
 from cm.networks.runtime import planned_device
 from cm.planning import sizing
 from cm.planning.settings import Settings
@@ -30,6 +31,7 @@ class DataRequest:
     resumed: bool
     fingerprint: str = ""  # of the data that a resumed run had
     flops: float = 0  # that a budget's sizes are for
+    teacher: Weights | None = None
 
     @property
     def on_gpu(self) -> bool:
@@ -49,7 +51,8 @@ class TrainingData:
     `reference` is the path of real pictures to evaluate against. `relatives` gives new classes the
     known ones that they start from. `restated` are flags that the user gave in terms of the data.
     `held_out` are cases on which to score a segmentation model. `by_length` gives the defaults
-    that follow from the run's steps.
+    that follow from the run's steps. With `draw`, the data set only stands in for a teacher's
+    samples, and `draw` gives the data that has them.
     """
 
     dataset: Dataset
@@ -61,6 +64,7 @@ class TrainingData:
     restated: Mapping[str, Any] = field(default_factory=dict)
     held_out: HeldOut | None = None
     by_length: Callable[[int], Mapping[str, Any]] | None = None
+    draw: "Callable[[Runtime, NetworkFactory | None], TrainingData] | None" = None
 
     def rest_encoders(self) -> None:
         for dataset in filter(None, (self.dataset, self.validation)):

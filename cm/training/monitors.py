@@ -10,6 +10,7 @@ import torch
 from cm import dist_util, guard, log, storage
 from cm.data.dataset import Batch, Wrapped
 from cm.data.decode import Unreadable
+from cm.data.drawn import TeacherSamples
 from cm.data.loader import Loader, share
 from cm.data.subject import Subject
 from cm.diffusion import plans
@@ -191,8 +192,8 @@ class Monitors:
     def _can_check_copies(self) -> bool:
         """Some models are meant to give a picture back, and Stable Diffusion is too slow."""
         spec, data = self._plan.spec, self._uncaptioned
-        is_subject = isinstance(data, Subject)
-        return not (spec.cond_channels or spec.base_model or data.is_latent or is_subject)
+        is_meant = isinstance(data, Subject | TeacherSamples)
+        return not (spec.cond_channels or spec.base_model or data.is_latent or is_meant)
 
     def _check_copies(self, guided: Guided, folder: str) -> dict[str, float]:
         spec, data, device = guided.model.spec, self._uncaptioned, dist_util.dev().type

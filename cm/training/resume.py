@@ -50,7 +50,8 @@ def choose_folder(settings: Settings, command: TrainCommand) -> tuple[str, bool]
         if saved and step in (None, saved[-1]):
             return folder, False
     data = settings["data_dir"] and storage.split(settings["data_dir"])[1].partition(".")[0]
-    name = settings["preset"] or data or ("demo" if command.has_demo else command.name)
+    is_demo = command.has_demo and not settings["teacher_model_path"]
+    name = settings["preset"] or data or ("demo" if is_demo else command.name)
     usual = f"{run_folder.RUNS}/{time.strftime('%Y-%m-%d-%H%M%S')}-{name}"
     return storage.absolute(command.new_folder or usual), True
 

@@ -156,6 +156,7 @@ def _ready(plan: TrainPlan, bare: Materials, reads: int) -> Materials:
     data, finished = bare.data, reads <= 0
     if not (plan.run.dry_run or finished):
         room.check(plan, bare)
+        data = data.draw(plan.runtime, bare.network) if data.draw else data
         look.cache_pictures(data, plan, reads)
     means, std = statistics(data.dataset)
     if plan.spec.text_encoder:
@@ -168,7 +169,7 @@ def _ready(plan: TrainPlan, bare: Materials, reads: int) -> Materials:
     if plan.spec.vae and not (plan.run.dry_run or finished):
         data = look.encoded(data, plan)
         look.compare_contrast(statistics(data.dataset)[1], plan.spec)
-    elif not plan.spec.vae:
+    elif not (plan.spec.vae or data.draw):
         look.compare_contrast(std, plan.spec)
     return Materials(data, pictures, means, bare.network)
 

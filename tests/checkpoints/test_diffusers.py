@@ -197,3 +197,18 @@ def test_what_does_not_fit_is_refused():
     config.write_text(json.dumps({"_class_name": "UNet2DConditionModel"}))
     cli("image_sample", model_path="pipe").refused("latent model", "Stable Diffusion")
     cli("image_sample", model_path="no/such-model").refused("no/such-model", "Check the path")
+
+
+@pytest.mark.parametrize("role", ["init_from", "teacher_model_path"])
+def test_the_config_of_a_run_on_a_foreign_schedule_repeats_it(role):
+    path = pipeline(scheduler=diffusers.DDPMScheduler(beta_schedule="squaredcos_cap_v2"))
+    short = {"total_training_steps": 2, "global_batch_size": 2, "preview_interval": -1}
+    data = folder_of("data", ["a/0.png", "b/0.png"])
+    cli("image_train", data_dir=data, out_dir="run", **short, **{role: path}).ok()
+    stored = json.loads(Path("run/config.json").read_text())
+    assert "noise_schedule" not in stored
+    Path("released.json").write_text(json.dumps(stored | {"noise_schedule": "linear"}))
+    again = cli("image_train", config="released.json", out_dir="again").ok()
+    assert "has no effect" not in again.out
+    assert support.difference("run/model000002.pt", "again/model000002.pt") == 0
+    cli("image_train", config="run/config.json", noise_schedule="cosine").refused("table of betas")

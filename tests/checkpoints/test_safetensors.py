@@ -32,7 +32,7 @@ def test_a_model_goes_out_with_its_spec_and_comes_back():
 
 def test_it_teaches_and_is_fine_tuned(trained):
     cli("convert", model_path=trained(training_mode="edm"), to="cm", out="t.safetensors").ok()
-    support.train(teacher_model_path="t.safetensors", total_training_steps=1)
+    support.train(teacher_model_path="t.safetensors", preset="demo", total_training_steps=1)
     support.train(init_from="t.safetensors", total_training_steps=1)
 
 

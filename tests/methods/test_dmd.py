@@ -113,7 +113,7 @@ def test_a_runs_own_teacher_learns_on_and_a_given_one_does_not():
 
     train(out_dir="own", save_interval=1, **METHODS["dmd"])
     assert moved("own", "own/model000002.pt") > 0
-    train(out_dir="given", teacher_model_path="own/model000002.pt", **MATCHING)
+    train(out_dir="given", preset="demo", teacher_model_path="own/model000002.pt", **MATCHING)
     assert moved("given", "own/model000002.pt") == 0
 
 
@@ -173,7 +173,8 @@ def test_without_memory_for_the_critic_the_default_says_so_and_stays_with_ect(mo
 
 def test_it_goes_on_from_a_consistency_model_and_the_result_edits(trained):
     teacher, student = trained(training_mode="edm"), trained()
-    train(training_mode="dmd", teacher_model_path=teacher, init_from=student, out_dir="run")
+    models = {"teacher_model_path": teacher, "init_from": student}
+    train(training_mode="dmd", preset="demo", out_dir="run", **models)
     assert json.loads(Path("run/config.json").read_text())["consistency_steps"] == 0
     pictures, mask = torch.rand(2, 1, 8, 8) - 0.5, torch.rand(1, 8, 8) > 0.5
     edited = cm.edit(cm.load("run"), pictures, task="inpaint", mask=mask)

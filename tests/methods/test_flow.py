@@ -98,7 +98,8 @@ def test_a_flow_student_learns_the_true_function_from_a_flow_teacher(mode):
 def test_it_teaches_every_few_step_method(trained, mode, prediction):
     teacher = trained(training_mode="flow", prediction=prediction)
     flags = {"total_training_steps": 3, "global_batch_size": 4, "preview_interval": -1}
-    cli("image_train", teacher_model_path=teacher, training_mode=mode, out_dir="run", **flags).ok()
+    flags |= {"preset": "demo", "training_mode": mode}
+    cli("image_train", teacher_model_path=teacher, out_dir="run", **flags).ok()
     student = cm.load("run")
     assert (student.spec.form, student.spec.kind) == ("flow", METHODS[mode].kind)
     assert cm.sample(student, 2).isfinite().all()

@@ -289,3 +289,16 @@ def test_captions_are_learnt_and_a_lora_adds_a_subject_while_the_prior_holds(sd)
     flags |= {"max_train_steps": 80, "train_batch_size": 4, "learning_rate": 0.03}
     cli("subject_train", **pipelines.line("out", "subject_train", output_dir="lora", **flags)).ok()
     assert (shown("lora", "sks"), shown("lora", "dog")) == ({"s"}, {"d"})
+
+
+@pytest.mark.parametrize("kind", support.slow_except(KINDS, "captions", "lcm-lora"))
+def test_a_runs_config_repeats_it(tune, kind):
+    family, script, flags = KINDS[kind]
+    tune(family, script, **flags).ok()
+    again = cli(script, config="out/config.json", out_dir="again").ok()
+    assert "has no effect" not in again.out
+    assert support.difference("out/model000002.pt", "again/model000002.pt") == 0
+
+
+def test_stable_diffusion_cannot_teach_without_prompts(sd):
+    cli("image_train", teacher_model_path=sd("1.x")).refused("prompts", "--data_dir")

@@ -190,7 +190,12 @@ def test_an_own_objective_learns_from_a_teacher_and_resumes_without_its_file(tra
 
     shutil.copytree(trained(training_mode="edm", dropout=0.3), "teacher")
     flags = {"objective": Regression, "teacher_model_path": "teacher", "preview_interval": -1}
-    flags |= {"total_training_steps": 4, "save_interval": 2, "global_batch_size": 2}
+    flags |= {
+        "total_training_steps": 4,
+        "save_interval": 2,
+        "global_batch_size": 2,
+        "preset": "demo",
+    }
     modes = []
 
     def watched(model, teacher):

@@ -178,7 +178,8 @@ def test_fine_tuning_lists_what_starts_anew(trained):
 
 def test_a_teacher_must_fit_the_data(trained):
     teacher = trained(training_mode="edm")
-    assert "pretrain" not in train(teacher_model_path=teacher).out.replace("--pretrain_steps 0", "")
+    taught = train(teacher_model_path=teacher, preset="demo")
+    assert "pretrain" not in taught.out.replace("--pretrain_steps 0", "")
     data = folder_of("data", [f"{name}/0.png" for name in "ab"])
     attempt(teacher_model_path=teacher, data_dir=data).refused("class_names", "--init_from")
     attempt(teacher_model_path=trained(), training_mode="progdist").refused("consistency model")

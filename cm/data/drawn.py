@@ -1,0 +1,36 @@
+"""Training pictures that a model drew. The run's folder keeps them, so a resume draws nothing."""
+
+import numpy as np
+
+from cm import guard, storage
+from cm.data.containers.base import Source, numbers
+from cm.data.decode import Pixels
+from cm.data.images import Images
+from cm.diffusion.options import Spec
+from cm.flags import Size
+from cm.purposes import Purpose
+
+TEACHER_SAMPLES = "teacher_samples.npz"
+OF_TEACHER = "teacher-"  # begins their fingerprint, by which a run's record tells of them
+
+
+def keep(path: str, target: str, purpose: Purpose) -> None:
+    if path != target:
+        guard.check([(target, purpose)])
+        storage.copy(path, target)
+
+
+class Undrawn(Source):
+    """Black pictures, which stand in for a model's samples while a run is planned."""
+
+    def __init__(self, spec: Spec, count: int) -> None:
+        super().__init__("", numbers(count), [])
+        self._shape = (*spec.image_size, spec.channels)
+
+    def read(self, index: int, at_least: Size | None = None) -> Pixels:
+        return np.zeros(self._shape, np.uint8)
+
+
+class TeacherSamples(Images):
+    def keep_in(self, folder: str) -> None:
+        keep(self.source.path, storage.join(folder, TEACHER_SAMPLES), Purpose.TEACHER_SAMPLES)
