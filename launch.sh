@@ -27,7 +27,8 @@ install() {
 }
 
 setup() {
-    local target="$root${1:+[$1]}" stamp
+    # The default method needs the features extra.
+    local target="${root}[features${1:+,$1}]" stamp
     if [ ! -x "$root/.venv/bin/pip" ]; then
         "${PYTHON:-python3}" -c 'import sys; sys.exit(sys.version_info < (3, 11))' ||
             { echo "error: cm needs Python 3.11 or newer. Name one in PYTHON." >&2; exit 1; }

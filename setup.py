@@ -12,6 +12,7 @@ EXTRAS = {
     "diffusers": ["diffusers>=0.43"],
     "text": ["diffusers>=0.43", "transformers>=5.6", "peft>=0.22", "accelerate", "safetensors"],
     "features": ["transformers>=5"],
+    "timm": ["transformers>=5", "timm>=1"],
     "inception": [],  # it needs nothing now, and install lines that name it keep working
     "nifti": ["nibabel>=5"],
     "dicom": ["pydicom>=3", "nibabel>=5"],
@@ -25,8 +26,9 @@ EXTRAS = {
     "safetensors": ["safetensors>=0.5"],
     "onnx": ["onnx>=1.18", "onnxscript>=0.5", "onnxruntime>=1.22"],
 }
-# mpich is left out, because it would hide a cluster's own MPI. CI adds it.
-TESTED_EXTRAS = [item for name in EXTRAS if name != "mpi" for item in EXTRAS[name]]
+# mpich would hide a cluster's own MPI, so only CI adds it. timm needs torchvision, whose wheels on
+# PyPI do not load beside torch's CPU build.
+TESTED_EXTRAS = [item for name in EXTRAS if name not in ("mpi", "timm") for item in EXTRAS[name]]
 TOOLS = [
     "pytest",
     "pytest-xdist",

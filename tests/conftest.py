@@ -9,6 +9,8 @@ from tests import support
 pytest_plugins = ["tests.simulated_gpu.plugin"]
 torch.set_num_threads(1)
 _OPT_IN = {"netns": "CM_TEST_NETNS", "hub": "CM_TEST_HUB", "slow": "CM_TEST_SLOW"}
+if not os.environ.get("CM_TEST_HUB"):  # the Hub's library reads these once, on import
+    os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_CACHE=str(support.FIXTURES / "hub"))
 
 
 def pytest_ignore_collect(collection_path, config):

@@ -1,6 +1,7 @@
 """Runs commands as a user would, in this process or under a real launcher."""
 
 import contextlib
+import importlib.util
 import io
 import json
 import os
@@ -57,6 +58,9 @@ METHODS = {
         "diffusion_steps": 2, "schedule_sampler": "loss-second-moment", "prediction": "v",
     },
 }  # fmt: skip
+if importlib.util.find_spec("transformers"):
+    METHODS["transport"] = {"training_mode": "transport"}
+ENCODER = FIXTURES / "hub/models--microsoft--resnet-18/snapshots/random"
 VARIANTS = ("dmd", "sid", "rcm", "lcm")
 """The slower tests leave these to CM_TEST_SLOW=1, since dmd-gan and cd take most of their paths."""
 MAIN_METHODS = [name for name in METHODS if name not in VARIANTS]

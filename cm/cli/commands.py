@@ -177,7 +177,7 @@ SHORT_FORMS = {full: short for short, full in SHORT_NAMES.items()}
 _RUN = "out_dir budget total_training_steps global_batch_size lr gpus"
 _DRAW = "num_samples seed steps out_dir save_png gpus"
 _COMMON = {
-    "image_train": f"data_dir {_RUN} image_size training_mode teacher_model_path init_from",
+    "image_train": f"data_dir {_RUN} image_size training_mode init_from",
     "image_sample": f"model_path label prompt guidance_scale {_DRAW}",
     "image_edit": "input task model_path mask label prompt strength steps seed out_dir",
     "convert": "model_path to out",

@@ -114,6 +114,7 @@ class Dataset(ABC):
     fingerprint: str
     summary: str
     probe = Condition()
+    labels: Indices | None = None  # each picture's class, where that is known without reading it
     is_latent = False  # whether its examples are a VAE's latents already
     captions: Sequence[str] = ()  # each once
     flip_share = 0.5  # of the pictures that --random_flip mirrors
@@ -157,7 +158,7 @@ class Wrapped(Dataset):
     def __init__(self, inner: Dataset) -> None:
         self.inner, self.traits, self.probe = inner, inner.traits, inner.probe
         self.fingerprint, self.summary = inner.fingerprint, inner.summary
-        self.is_latent, self.captions = inner.is_latent, inner.captions
+        self.is_latent, self.captions, self.labels = inner.is_latent, inner.captions, inner.labels
         self.flip_share, self.is_cropped_anew = inner.flip_share, inner.is_cropped_anew
 
     def __len__(self) -> int:

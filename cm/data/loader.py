@@ -3,6 +3,7 @@
 import itertools
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -39,26 +40,31 @@ class Loader:
         self._label_dropout, self._skip = label_dropout, skip_unreadable
         self._batcher = ThreadPoolExecutor(1, "cm-batch")
         self._skipped: set[int] = set()
-        self._pending: dict[range, Future[Batch]] = {}
+        self._pending: dict[tuple[range, int], Future[Batch]] = {}
 
-    def get(self, positions: range, stride: int = 0) -> Batch:
-        """The batch at `positions`. Those `stride` and twice `stride` further on are started."""
+    def get(self, positions: range, stride: int = 0, group_size: int = 1) -> Batch:
+        """The batch at `positions`. Those `stride` and twice `stride` further on are started.
+
+        Each `group_size` consecutive rows are of one class, if the data set lists its classes.
+        """
         wanted = [
-            range(positions.start + i * stride, positions.stop + i * stride)
+            (range(positions.start + i * stride, positions.stop + i * stride), group_size)
             for i in range(_AHEAD + 1)
         ]
         self._pending = {
-            key: self._pending.get(key) or self._batcher.submit(self._make, key)
+            key: self._pending.get(key) or self._batcher.submit(self._make, *key)
             for key in dict.fromkeys(wanted)
         }
-        host = self._pending.pop(positions).result()
+        host = self._pending.pop(wanted[0]).result()
         return host.map(lambda tensor: tensor.to(self._device, non_blocking=True))
 
     def close(self) -> None:
         self._batcher.shutdown(cancel_futures=True)
 
-    def _make(self, positions: range) -> Batch:
+    def _make(self, positions: range, group_size: int) -> Batch:
         indices = np.array(self._dataset.indices(self._seed, positions))
+        if group_size > 1 and self._dataset.labels is not None:
+            indices = self._classmates(indices[::group_size].repeat(group_size), positions)
         purposes = [*(f"augment {i}" for i in range(DRAWS)), "label dropout"]
         *columns, dropout = (rng.host_uniform(self._seed, name, positions) for name in purposes)
         draws = np.stack(columns, 1)
@@ -72,6 +78,22 @@ class Loader:
         batch = examples.as_batch()
         cond = batch.cond.hidden(torch.from_numpy(dropout < self._label_dropout))
         return Batch.of(batch.x, cond, batch.weight).map(self._pinned)
+
+    def _classmates(self, indices: Indices, positions: range) -> Indices:
+        """For each index, a random picture of its class."""
+        order, labels = self._by_class
+        assert self._dataset.labels is not None
+        wanted = self._dataset.labels[indices]
+        first, end = labels.searchsorted(wanted), labels.searchsorted(wanted, "right")
+        draws = rng.host_uniform(self._seed, "classmate", positions)
+        return order[first + (draws * (end - first)).astype(np.int64)]
+
+    @cached_property
+    def _by_class(self) -> tuple[Indices, Indices]:
+        """The indices in the order of their labels, and those labels."""
+        assert self._dataset.labels is not None
+        order = np.argsort(self._dataset.labels, kind="stable")
+        return order, self._dataset.labels[order]
 
     def _pinned(self, tensor: Tensor) -> Tensor:
         if self._device.type != "cuda":

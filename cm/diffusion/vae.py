@@ -47,7 +47,8 @@ class _Decoder(torch.nn.Module):
 
     def __init__(self, vae: _Autoencoder, spec: Spec) -> None:
         super().__init__()
-        self.net, self.shift, self.scale = vae.net, vae.shift, vae.scale
+        self.net = vae.net
+        self.shift, self.scale = torch.nn.Buffer(vae.shift), torch.nn.Buffer(vae.scale)
         self.channels, self.black = spec.channels, spec.vae_black
 
     def forward(self, x: Tensor) -> Tensor:

@@ -127,6 +127,7 @@ class Stage:
 
     `passes` is how many network inputs one image becomes; the batch shrinks to match.
     `inherits` names the helpers that it takes over from the stage before.
+    If it `is_grouped`, its loss couples consecutive rows of one class, which stay on one rank.
     """
 
     name: str
@@ -136,6 +137,7 @@ class Stage:
     anneal_scale: int = 1
     passes: int = 1
     inherits: tuple[str, ...] = ()
+    is_grouped: bool = False
 
 
 class Recipe:

@@ -33,7 +33,8 @@ class Method:
     model of this `kind`, in the boundary form or not. It needs one of this `form`, if that is set.
     One that `jumps` gives the network an input for the jump's length, and can start from any form.
     `length` multiplies the default number of steps, and `rate` the default rate of tuning.
-    `second_level`, if set, is the default --sigma_mid as a multiple of --sigma_data.
+    `pretraining` is the default share of --pretrain_steps, before `length`. If set, `first_level`
+    is the default --sigma_max at 32×32, and `second_level` that of --sigma_mid / --sigma_data.
     """
 
     recipe: str
@@ -45,6 +46,8 @@ class Method:
     jumps: bool = False
     length: float = 1.0
     rate: float = 1.0
+    pretraining: float = 0.6
+    first_level: float = 0.0
     second_level: float = 0.0
 
     def load(self) -> "type[Recipe]":
@@ -145,6 +148,18 @@ class Dmd:
 
 
 @dataclass(frozen=True)
+class Encoders:
+    """transport"""
+
+    encoders: tuple[str, ...] = flag(
+        ("microsoft/resnet-18",),
+        "the frozen image models of the loss, of transformers or timm: Hub names or folders",
+        longest=limits.LEVELS,
+        since=2,
+    )
+
+
+@dataclass(frozen=True)
 class MeanFlow:
     """meanflow"""
 
@@ -221,6 +236,16 @@ _TEACH = {"sigma_log_mean": -0.5, "sigma_log_std": 1.4}
 _ECT = _TEACH | _ROBUST | {"tune_log_mean": -0.4, "tune_log_std": 1.8, "ect_end_ratio": 32}
 
 METHODS = {
+    "transport": Method(
+        "cm.methods.transport:TransportTraining",
+        (Teacher, Pretraining, Encoders),
+        # A network has to cancel the noise that its skip connection lets through, and what it
+        # misses is grain. That connection suits fine detail at this lower --sigma_data.
+        {"tune_lr_scale": 0.3, "sigma_data": 0.2},
+        pretraining=0.8,
+        first_level=2.0,
+        second_level=0.6,
+    ),
     "dmd": Method(
         "cm.methods.dmd:DistributionMatching",
         (*_TAUGHT, Loss, Weighting, TuningLevels, Ect, Dmd),
@@ -299,9 +324,11 @@ METHODS = {
         jumps=True,
     ),
 }
-DEFAULT = "dmd"
+DEFAULT = "transport"
+DISTILLING = "dmd"
+"""The default where transport does not suit the data, or its encoder cannot be had."""
 PLAIN = "ect"
-"""The default where there is no teacher, or no time or memory for a critic."""
+"""The default where there is no teacher, or no time for a critic."""
 
 
 @dataclass(frozen=True)

@@ -46,7 +46,8 @@ class DataFacts:
 
     `defaults` are flags that suit this kind of data, and `usage` says which flags opened it.
     `restated` are flags that the user gave in terms of the data, such as a length in epochs.
-    `by_length` gives the defaults that follow from the run's steps.
+    `by_length` gives the defaults that follow from the run's steps. `has_real_groups` is false of
+    a teacher's samples, and of data whose classes show only when it is read.
     """
 
     count: int
@@ -56,6 +57,7 @@ class DataFacts:
     usage: Usage = field(default_factory=Usage)
     restated: Mapping[str, Any] = field(default_factory=dict)
     by_length: Callable[[int], Mapping[str, Any]] | None = None
+    has_real_groups: bool = True
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -85,7 +87,7 @@ class Facts:
     guide: Spec | None = None
     paths: Mapping[str, str] = field(default_factory=dict)
     data: DataFacts | None = None
-    short_of_memory: bool = False  # for the default method's further networks
+    lacks_encoders: bool = False  # those of the default method
     flops: float = 0
     budgeted: Mapping[str, int] = field(default_factory=dict)
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from cm.checkpoints import stated_flags
+from cm.diffusion.options import Guidance
 from cm.errors import UserError
 from cm.flags import values_of
 from cm.methods import table as methods
@@ -13,17 +14,15 @@ from cm.methods.options import Pretraining
 from cm.methods.table import METHODS
 from cm.networks import table as networks
 from cm.networks.driver import Workload
-from cm.planning import following, presets, resuming, sizing
+from cm.planning import default_method, following, presets, resuming, sizing
 from cm.planning.facts import DataFacts, Facts, TrainCommand
 from cm.planning.settings import Settings
 
 RESUMED, BASE, PRESET, FAMILY = "resumed run", "base model", "preset", "family"
 COMMAND, DATA, SIZING, METHOD = "command", "data", "sizing", "method"
 BUDGET = "budget"
-_PRETRAIN_SHARE = 0.6
 # A record that lacks these had them off.
 _FOR_NEW_RUNS = ("tune_teacher", "matching_momentum", "critic_coupling")
-_FEWEST_FOR_A_CRITIC = 100  # steps in all; it would get a seventh of them
 _TEACHER_GUIDANCE = 1.4  # where a run trains its own teacher on labels
 _MATCHING_GUIDANCE = 1.1  # matching narrows the samples by itself, so it needs less
 
@@ -53,7 +52,7 @@ def settle(typed: Settings, command: TrainCommand, facts: Facts) -> Settings:
     if "training_mode" in lineage.values:
         origin = PRESET if "training_mode" in lineage.preset else FAMILY
         settings = settings.then(origin, {"training_mode": lineage.values["training_mode"]})
-    if facts.base is not None and not settings["teacher_model_path"]:
+    if facts.base is not None and default_method.keeps_kind(settings, command, facts):
         settings = settings.then(BASE, {"training_mode": methods.continuing(facts.base)})
     # --lr_anneal_steps sets the length above a preset.
     if annealed_steps(settings):
@@ -151,7 +150,7 @@ def _inherited(settings: Settings, facts: Facts, lineage: Lineage) -> dict[str, 
     gains_vectors = facts.data and facts.data.traits.get("vector_size") and not spec.vector_size
     if gains_vectors and not spec.label_dropout:  # the data's default then allows guidance
         del values["label_dropout"]
-    of_matching = METHODS[methods.DEFAULT].second_level * spec.sigma_data
+    of_matching = METHODS[methods.DISTILLING].second_level * spec.sigma_data
     if spec.kind == "diffusion" and not facts.resumed and spec.sigma_mid == of_matching:
         del values["sigma_mid"]  # a default run's teacher stores it, but it suits no other method
     if spec.low_res:
@@ -165,7 +164,7 @@ def _inherited(settings: Settings, facts: Facts, lineage: Lineage) -> dict[str, 
 
 def _for_latents(settings: Settings) -> dict[str, Any]:
     """The default noise levels suit pictures. A VAE scales its latents to twice their deviation."""
-    method = METHODS[settings["training_mode"]]
+    method = METHODS[settings.values().get("training_mode", methods.DISTILLING)]
 
     def usual(name: str) -> Any:
         return method.defaults.get(name, settings.known[name].default)
@@ -202,17 +201,6 @@ def _of_form(settings: Settings) -> Settings:
     return settings.then(SIZING, recipe.derived(steps, False, settings.given))
 
 
-def _default_mode(settings: Settings, facts: Facts, data: DataFacts) -> str:
-    reasons_for_plain = (
-        settings["pretrain_steps"] == 0 and not settings["teacher_model_path"],
-        "distill" in settings,  # which is a flag of the plain method
-        settings["total_training_steps"] < _FEWEST_FOR_A_CRITIC,
-        data.traits.get("cond_channels"),  # matching does not hold a sample to its condition image
-        facts.short_of_memory,
-    )
-    return methods.PLAIN if any(reasons_for_plain) else methods.DEFAULT
-
-
 def _resized(settings: Settings, method: methods.Method) -> Settings:
     """The method's own length and rate of tuning, where the user has given none."""
     if settings.origin("total_training_steps") in (PRESET, SIZING):
@@ -225,19 +213,31 @@ def _resized(settings: Settings, method: methods.Method) -> Settings:
     return settings.then(SIZING, {"tune_lr_scale": method.rate * settings["tune_lr_scale"]})
 
 
-def _with_second_level(settings: Settings, method: methods.Method, facts: Facts) -> Settings:
-    """A pipeline, a few-step model and a run that is under way keep the level that they have."""
+def _with_levels(
+    settings: Settings, method: methods.Method, facts: Facts, data: DataFacts
+) -> Settings:
+    """A pipeline, a few-step model and a run that is under way keep the levels that they have."""
     base = facts.base
-    has_its_own = facts.resumed or (base and (base.base_model or base.kind != "diffusion"))
-    if not method.second_level or has_its_own or "sigma_mid" in settings.given:
+    is_pipeline = base and base.base_model and not method.first_level
+    if base and base.loss_encoders and not method.first_level and not facts.resumed:
+        for name in {"sigma_max", "sigma_mid"} - settings.given.keys():  # they suit transport only
+            settings = settings.without(name)
+    if facts.resumed or is_pipeline or (base and base.kind != "diffusion"):
         return settings
-    level = method.second_level * settings["sigma_data"]
-    return settings.without("sigma_mid").then(SIZING, {"sigma_mid": level})
+    # A larger picture keeps its layout under more noise, and latents have twice the deviation.
+    first = method.first_level * math.sqrt(min(data.shape[1:]) / 32) * (2 if settings["vae"] else 1)
+    second = method.second_level * settings["sigma_data"]
+    for name, level in (("sigma_max", round(first, 1)), ("sigma_mid", second)):
+        if level and name not in settings.given:
+            settings = settings.without(name).then(SIZING, {name: level})
+    return settings
 
 
 def _of_method(settings: Settings, facts: Facts, data: DataFacts, lineage: Lineage) -> Settings:
     """The method's own defaults, then those that follow from the run's length."""
-    settings = settings.then(SIZING, {"training_mode": _default_mode(settings, facts, data)})
+    settings = settings.then(
+        SIZING, {"training_mode": default_method.choose(settings, facts, data)}
+    )
     method = METHODS[settings["training_mode"]]
     settings = settings if lineage.family else _resized(settings, method)
     steps = settings["total_training_steps"]
@@ -245,10 +245,10 @@ def _of_method(settings: Settings, facts: Facts, data: DataFacts, lineage: Linea
     if not lineage.family:
         usual = method.load()(settings.then(METHOD, method.defaults).options(method.groups))
         settings = settings.then(SIZING, usual.shortened(steps, settings.values()))
-        settings = _with_second_level(settings.then(METHOD, method.defaults), method, facts)
+        settings = _with_levels(settings.then(METHOD, method.defaults), method, facts, data)
     if Pretraining in method.groups:
         has_teacher = settings["teacher_model_path"] or few_step
-        first = 0 if has_teacher else int(_PRETRAIN_SHARE / method.length * steps + 1e-6)
+        first = 0 if has_teacher else int(method.pretraining / method.length * steps + 1e-6)
         first = max(first, following.pretrained_steps(facts))  # a wrap-up cannot undo steps
         settings = settings.then(SIZING, {"pretrain_steps": first})
         steps -= settings["pretrain_steps"]
@@ -257,7 +257,7 @@ def _of_method(settings: Settings, facts: Facts, data: DataFacts, lineage: Linea
     if facts.record:
         derived = {name: value for name, value in derived.items() if name not in _FOR_NEW_RUNS}
     settings = settings.then(SIZING, derived)
-    if Pretraining in method.groups and settings["pretrain_steps"] and facts.guide is None:
+    if Guidance in method.groups and settings["pretrain_steps"] and facts.guide is None:
         declined = settings["distill"] is False or settings.given.get("label_dropout") == 0
         if data.can_be_guided and not (lineage.family or declined):
             if "guidance_scale" not in settings and methods.Dmd in method.groups:

@@ -110,7 +110,8 @@ def _recipe(name: str) -> tuple[str, Values]:
 
 _FASHION: Values = {
     "image_size": 28, "channels": 1, "class_cond": True, "global_batch_size": 64,
-    "total_training_steps": 3125, "num_channels": 40, "channel_mult": "1,2", "num_res_blocks": 1,
+    "training_mode": "dmd", "total_training_steps": 3125,
+    "num_channels": 40, "channel_mult": "1,2", "num_res_blocks": 1,
     "attention_resolutions": "7", "patch_size": 2, "sigma_mid": 2.5,
     "ema_rate": "",  # in so short a run, the weights that the falling rate ends on are better
 }  # fmt: skip

@@ -83,6 +83,13 @@ def solver(settings: Settings, spec: Spec) -> tuple[Plan, Usage]:
             when=plan.sampler != "multistep" or options.ts or plan.calls == 1,
         )
     )
+    # transport and dmd set so low a level, since they train only the first step.
+    if "sigma_mid" in used and spec.sigma_mid < spec.sigma_data and "sigma_mid" not in settings:
+        text = (
+            "this model was trained for one step. Further steps only retouch a picture, and "
+            "seldom improve it. Drop --steps, or compare both with evaluate."
+        )
+        used |= Usage(warnings=(text,))
     # Another program's LoRA does not say that it has made its model a few-step one.
     may_be_few_step = plan.sampler == "lcm" and driver_of(spec.network).pretrained
     few_step = plan.jumps or plan.sampler in plans.FEW_STEP

@@ -15,7 +15,7 @@ from cm.flags import as_line, flags_of
 from cm.methods.base import Recipe, Stage
 from cm.methods.options import Loss, Teacher
 from cm.methods.own import OwnObjective
-from cm.methods.table import DEFAULT, METHODS, Mode
+from cm.methods.table import DEFAULT, DISTILLING, METHODS, Mode
 from cm.metrics.options import Features
 from cm.networks.options import Runtime
 from cm.networks.table import CUSTOM, NETWORKS, SHAPE_FLAGS, driver_of
@@ -77,7 +77,19 @@ class TrainPlan:
         return self.optimization.shard_model and ranks > 1
 
     def batch(self, stage: Stage) -> int:
-        return max(1, self.run.global_batch_size // stage.passes)
+        """Whole groups, where the stage has them."""
+        size = self.group_size(stage)
+        return max(1, self.run.global_batch_size // stage.passes) // size * size
+
+    def group_size(self, stage: Stage) -> int:
+        """Larger groups give a truer loss, but eight of them can occupy eight ranks."""
+        rows = max(1, self.run.global_batch_size // stage.passes)
+        return min(rows, max(8, rows // 8), 64) if stage.is_grouped else 1
+
+    def rank_batch(self, stage: Stage, ranks: int) -> int:
+        """The most rows that a rank gets."""
+        size = self.group_size(stage)
+        return -(-self.batch(stage) // (size * ranks)) * size
 
 
 def plan(typed: Settings, command: TrainCommand, facts: Facts) -> TrainPlan:
@@ -137,7 +149,8 @@ def plan(typed: Settings, command: TrainCommand, facts: Facts) -> TrainPlan:
         remarks=_remarks(settings, lineage, used),
         notices=tuple(notices),
         warnings=used.warnings + _warnings(settings),
-        has_default_mode=settings.values(precedence.SIZING).get("training_mode") == DEFAULT,
+        has_default_mode=settings.values(precedence.SIZING).get("training_mode")
+        in (DEFAULT, DISTILLING),
     )
 
 

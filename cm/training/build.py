@@ -12,6 +12,7 @@ from cm.checkpoints.finetune import transplant
 from cm.data.adapter import unread
 from cm.diffusion.model import Model
 from cm.methods.base import Helpers, Objective, Stage
+from cm.methods.encoders import Perceptual
 from cm.networks.layers import VectorEmbedding
 from cm.networks.table import driver_of
 from cm.planning.train_plan import TrainPlan
@@ -66,6 +67,9 @@ def objective(
                 child.store_in_compute_type()
             if plan.runtime.compile and not is_ghost:
                 loading.apply_compile(child, device)
+    if isinstance(made, Perceptual):
+        made.group_size = plan.group_size(stage)
+        made.place_encoders(model.device if is_ghost else device)
     return with_side_losses(made).train()
 
 

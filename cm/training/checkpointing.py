@@ -14,6 +14,7 @@ from cm.checkpoints.weights import Weights, on_host
 from cm.diffusion.model import Model
 from cm.errors import Unreachable, UserError
 from cm.methods import phases
+from cm.methods.encoders import Perceptual
 from cm.planning.resuming import ANOTHER_RUN
 from cm.planning.train_plan import TrainPlan
 from cm.training.resume import Saved
@@ -46,7 +47,9 @@ def _own_state(state: TrainState) -> dict[str, Tensor]:
 
 
 def objective_name(state: TrainState) -> dict[str, str]:
-    """For the record. It lacks the module, which differs between running and importing a file."""
+    """For the record. A class's module differs between running and importing a file."""
+    if isinstance(state.objective, Perceptual):
+        return {"encoders": state.objective.digest}
     name = type(state.objective).__qualname__
     return {"objective": name} if state.plan.own_objective else {}
 
@@ -56,7 +59,7 @@ def restore(state: TrainState, saved: Saved) -> None:
     for key, now in objective_name(state).items():
         if (before := saved.record.get(key, now)) != now:
             raise UserError(
-                f"{saved.folder} was trained with the objective {before}, not {now}. {ANOTHER_RUN}"
+                f"{saved.folder} was trained with the {key} {before}, not {now}. {ANOTHER_RUN}"
             )
     if saved.record:
         _restore_objective(state, saved)

@@ -1,6 +1,7 @@
 """Reads what a training plan is made from: the machine, the models and the data."""
 
 import math
+import os
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -19,9 +20,11 @@ from cm.diffusion.options import Spec
 from cm.diffusion.text import TextEncoder
 from cm.diffusion.text import traits as text_traits
 from cm.errors import UserError
+from cm.methods import encoders
+from cm.methods.table import DEFAULT, METHODS, Encoders
 from cm.networks.runtime import planned_device
 from cm.networks.table import driver_of
-from cm.planning import precedence, resuming
+from cm.planning import default_method, precedence, resuming
 from cm.planning.facts import DataFacts, Facts, Resumed, TrainCommand
 from cm.planning.precedence import Lineage
 from cm.planning.settings import Settings
@@ -51,6 +54,11 @@ def look(
     facts = replace(facts, teacher=specs.get("teacher"), guide=specs.get("guide"))
     if start.base:
         facts = replace(facts, base=start.base.spec, base_path=start.base.path)
+    if restated := default_method.teacher_as_start(typed, command, facts):
+        typed, facts = typed.restated(restated), replace(facts, teacher=None)
+        start.helpers = {
+            role: its for role, its in start.helpers.items() if saved or role != "teacher"
+        }
 
     settings = precedence.settle(typed, command, facts)
     network = driver_of(precedence.network_of(settings, command, facts))
@@ -74,16 +82,45 @@ def look(
         log.say(f"validation: {found.summary}")
         data = replace(data, validation=found)
     traits = {"vector_size": 0, **dataset.traits, **latent, **text}
+    can_group = dataset.labels is not None or not traits.get("num_classes")
     seen = DataFacts(
         len(dataset),
         traits,
         dataset.fingerprint,
         data.defaults,
         data.usage,
-        data.restated,
+        {**data.restated, **restated},
         data.by_length,
+        has_real_groups=can_group and data.draw is None,
     )
-    return replace(facts, data=seen, paths=_absolute_paths(settings)), data, start
+    facts = replace(facts, data=seen, paths=_absolute_paths(settings))
+    return _with_encoders(typed, command, facts), data, start
+
+
+def _with_encoders(typed: Settings, command: TrainCommand, facts: Facts) -> Facts:
+    """Load those of the loss. A new run that names no method and no encoder can do without."""
+    settings = precedence.settle(typed, command, facts)
+    if command.recipe or Encoders not in METHODS[settings["training_mode"]].groups:
+        return facts
+    names = [storage.absolute(n) if os.path.isdir(n) else n for n in settings["encoders"]]
+
+    def load() -> str:
+        try:
+            with dist_util.long_work():
+                for name in names:
+                    encoders.read(name)
+        except UserError as error:
+            return str(error)
+        return ""
+
+    # Rank 0 goes first, so that a download is made once.
+    fault = dist_util.from_rank0(load) or max(dist_util.all_gather(load()))
+    if not fault:
+        return replace(facts, paths={**facts.paths, "encoders": ",".join(names)})
+    if settings.origin("training_mode") != precedence.SIZING or "encoders" in settings:
+        raise UserError(fault)
+    log.notice(f"this run does without {DEFAULT}, whose pictures are better. {fault}")
+    return replace(facts, lacks_encoders=True)
 
 
 def _with_its_base(saved: Saved, typed: Settings) -> Saved:
@@ -194,11 +231,12 @@ def encoded(data: TrainingData, plan: TrainPlan) -> TrainingData:
     return replace(data, dataset=latents(data.dataset), validation=validation)
 
 
-def compare_contrast(std: float, spec: Spec) -> None:
+def compare_contrast(std: float, plan: TrainPlan) -> None:
     """Say how the data's standard deviation compares with what the noise levels assume."""
+    spec, method = plan.spec, METHODS.get(plan.config.get("training_mode", ""))
     if spec.mask_values:
         return
-    if spec.form != "continuous":
+    if spec.form != "continuous" or (method and Encoders in method.groups):
         if std < _FAINT:
             log.warn(
                 f"the data has very little contrast (standard deviation {std:.2g} in -1..1), as "

@@ -25,13 +25,14 @@ from cm.diffusion.vae import Vae
 from cm.generation.over_ranks import default_batch
 from cm.methods import phases
 from cm.methods.base import Objective, Stage
+from cm.methods.encoders import Perceptual
 from cm.networks import cards, graphs
 from cm.networks.runtime import planned_device
 from cm.planning.train_plan import FOREVER, TrainPlan
 from cm.rng import Rng
 from cm.training import build, muon, optim
 from cm.training.materials import Materials
-from cm.training.state import saves_launches, split_evenly
+from cm.training.state import saves_launches, split_evenly, whole_groups
 
 _USABLE = 0.8  # the rest is for the allocator's gaps, the libraries' workspaces and the context
 # The compiler doesn't use the fused norm. This is what a U-Net without it saves, at the most.
@@ -120,8 +121,15 @@ def estimate(
     half = HalfWeights(phases.models(objective).values() if quick else (), ())
     for param in () if quick else params:
         param.grad = torch.empty_like(param)
-    batch = _ghost_batch(spec, materials.data.dataset.probe, microbatch)
-    rng, activations, flops = Rng(0, range(microbatch), _META), 0, 0.0
+    rows, encoders = (
+        whole_groups(microbatch, plan.group_size(stage)),
+        _encoder_bytes(plan, materials),
+    )
+    if isinstance(objective, Perceptual):
+        objective.microbatch = microbatch
+        encoders += objective.encoder_bytes()
+    batch = _ghost_batch(spec, materials.data.dataset.probe, rows)
+    rng, activations, flops = Rng(0, range(rows), _META), 0, 0.0
     for phase, trained in phases.parameters(objective).items():
         # A pass's own gradients count among the activations.
         alone = phases.without_gradients(phases.other_params(objective, trained, half))
@@ -163,9 +171,9 @@ def estimate(
         optimizer=(single + adam) // ranks,
         averages=0 if offloaded else len(options.ema_rate) * averaged // ranks,
         activations=max(int(unfused * activations), muon.workspace_bytes(single // ranks)),
-        encoders=_encoder_bytes(plan, materials),
+        encoders=encoders,
         graphs=beside_pool,
-        flops=round(flops) // microbatch,
+        flops=round(flops) // rows,
         work=work,
     )
 
@@ -229,7 +237,7 @@ def _own_capacity() -> int:
 
 def microbatch(plan: TrainPlan, materials: Materials, stage: Stage, ranks: int) -> int:
     """Resolve --microbatch. All ranks must call."""
-    most = -(-plan.batch(stage) // ranks)
+    most = plan.rank_batch(stage, ranks)
     if plan.run.microbatch != "auto":
         wanted = int(plan.run.microbatch)
         return most if wanted < 0 else min(most, max(1, wanted // stage.passes))

@@ -109,18 +109,12 @@ def prepare(
         spending.count(replan)
     facts = replace(facts, budgeted=spending.chosen if spending else {})
     plan = replan(facts.budgeted)
-    if plan.has_default_mode and not room.holds_last_stage(plan, bare):
-        if spending and not is_timed:
-            raise UserError(
-                f"The critic of {methods.DEFAULT} would not fit in memory. Give --training_mode "
-                f"{methods.PLAIN}, or make room with --low_memory True or --shard_model True."
-            )
-        log.notice(
-            f"the critic of {methods.DEFAULT} would not fit in memory, so this run stays with "
-            f"{methods.PLAIN}. --low_memory True or --shard_model True may make room."
+    if plan.has_default_mode and not plan.run.dry_run and not room.holds_last_stage(plan, bare):
+        raise UserError(
+            f"The last stage of {plan.config['training_mode']} would not fit in memory. Make room "
+            "with --microbatch auto, --low_memory True or --shard_model True, or give "
+            f"--training_mode {methods.PLAIN}."
         )
-        facts = replace(facts, short_of_memory=True)
-        plan = replan(facts.budgeted)
     if plan.spec.base_model and not saved:
         # The savings of memory that one picture a pass needs, the least harmful first.
         for saving in ("use_checkpoint", "half_moments"):
@@ -168,9 +162,9 @@ def _ready(plan: TrainPlan, bare: Materials, reads: int) -> Materials:
     means = [] if pictures.is_latent else means
     if plan.spec.vae and not (plan.run.dry_run or finished):
         data = look.encoded(data, plan)
-        look.compare_contrast(statistics(data.dataset)[1], plan.spec)
+        look.compare_contrast(statistics(data.dataset)[1], plan)
     elif not (plan.spec.vae or data.draw):
-        look.compare_contrast(std, plan.spec)
+        look.compare_contrast(std, plan)
     return Materials(data, pictures, means, bare.network)
 
 

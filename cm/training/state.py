@@ -8,12 +8,14 @@ import torch
 from torch import Tensor
 
 from cm import dist_util, log, rng
-from cm.data.loader import share
+from cm.data.dataset import Batch
+from cm.data.loader import Loader, share
 from cm.diffusion.half_weights import HalfWeights
 from cm.diffusion.model import NetworkFactory
 from cm.errors import UserError, is_out_of_memory
 from cm.methods import phases
 from cm.methods.base import Objective, Phase, Scheduled, Stage
+from cm.methods.encoders import Perceptual
 from cm.planning.train_plan import TrainPlan
 from cm.training import optim
 from cm.training.ema import Ema
@@ -41,6 +43,11 @@ def saves_launches(plan: TrainPlan, objective: Objective, ranks: int) -> bool:
 def split_evenly(count: int, most: int) -> int:
     """The smallest microbatch that takes no more passes over `count` images than `most` does."""
     return math.ceil(count / math.ceil(count / most))
+
+
+def whole_groups(microbatch: int, group_size: int) -> int:
+    """The rows that an objective gets at once."""
+    return max(1, microbatch // group_size) * group_size
 
 
 class PhaseState:
@@ -89,7 +96,9 @@ class TrainState:
             plan.batch(stage),
             dist_util.world_size(),
         )
-        self.rows = share(self.global_batch, dist_util.rank(), ranks)
+        self.group_size = size = plan.group_size(stage)
+        groups = share(self.global_batch // size, dist_util.rank(), ranks)
+        self.rows = range(size * groups.start, size * groups.stop)
         self.step = self.position = 0
         self.scales_loss = objective.model.compute_type == torch.float16
         self._has_dropout = bool(plan.spec.dropout) or has_foreign_code(plan, objective)
@@ -116,6 +125,11 @@ class TrainState:
         # cm's own objectives keep all their state in parameters and buffers.
         self.held = HeldState(objective if plan.own_objective else torch.nn.Module())
 
+    def fetch(self, loader: Loader, position: int) -> Batch:
+        """This rank's rows of the global batch that begins there, or spare ones if it has none."""
+        first, count = position + self.rows.start, max(self.group_size, len(self.rows))
+        return loader.get(range(first, first + count), self.global_batch, self.group_size)
+
     def begin_step(self, step: int, position: int) -> None:
         """Put all numbers that change with the step into tensors, where a CUDA graph sees them."""
         self.step, self.position = step, position
@@ -135,16 +149,17 @@ class TrainState:
 
         A rank that has run out of rows makes a pass of weight 0 where the collectives need one.
         """
-        rows = range(len(self.rows))
-        starts = range(0, len(rows), self.microbatch)
-        passes = [(rows[start:][: self.microbatch], 1 / self.global_batch) for start in starts]
-        longest = math.ceil(self.global_batch / dist_util.world_size() / self.microbatch)
+        rows, size = range(len(self.rows)), whole_groups(self.microbatch, self.group_size)
+        passes = [(rows[start:][:size], 1 / self.global_batch) for start in rows[::size]]
+        longest = math.ceil(self.plan.rank_batch(self.stage, dist_util.world_size()) / size)
         needed = longest if self.parallel.passes_are_collective else 1
-        return passes + [(range(1), 0.0)] * (needed - len(passes))
+        return passes + [(range(self.group_size), 0.0)] * (needed - len(passes))
 
     def begin_microbatch(self, phase: PhaseState, rows: range) -> Tensor:
         """Seed dropout, and return the rows' positions in the data stream, which key all noise."""
         first = self.position + self.rows.start + rows.start
+        if isinstance(self.objective, Perceptual):
+            self.objective.microbatch = self.microbatch
         if self._has_dropout:
             generator = torch.default_generator
             if self.device.type == "cuda":

@@ -121,6 +121,11 @@ class Trainer:
         plan, ranks = self.plan, dist_util.world_size()
         microbatch = memory.microbatch(plan, self._materials, stage, ranks)
         log.say(f"stage {stage.name}: {build.batch_line(plan.batch(stage), ranks, microbatch)}")
+        if stage.is_grouped and (groups := plan.batch(stage) // plan.group_size(stage)) < ranks:
+            log.notice(
+                f"a step has {groups} group(s) of pictures, so {ranks - groups} rank(s) idle in "
+                "this stage. A larger --global_batch_size makes more groups."
+            )
         objective = build.objective(plan, stage, model, helpers, self.device)
         if not plan.is_sharded(ranks):
             objective.to(self.device)
@@ -176,9 +181,9 @@ class Trainer:
         """The next batch, or None to stop. The ranks agree on the host, so that no GPU waits."""
         if self._saver.pending and self._saver.pending.done():
             self._saver.wait()  # which raises what the write raised
-        batch, fault, first = None, None, self.seen + state.rows.start
+        batch, fault = None, None
         try:
-            batch = loader.get(range(first, first + max(1, len(state.rows))), state.global_batch)
+            batch = state.fetch(loader, self.seen)
         except (Unreadable, Unreachable) as error:
             fault = error
         overdue = 0 < 60 * self.plan.reporting.save_minutes < time.monotonic() - self._saved_time

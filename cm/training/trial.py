@@ -85,10 +85,10 @@ class Trial:
         return TrainState(plan, stage, objective, microbatch, materials.network)
 
     def _next_batch(self, state: TrainState, loader: Loader) -> Batch:
-        batch, fault, first = None, "", self._position + state.rows.start
+        batch, fault = None, ""
         self._position += state.global_batch
         try:
-            batch = loader.get(range(first, first + max(1, len(state.rows))), state.global_batch)
+            batch = state.fetch(loader, self._position)
         except (Unreadable, Unreachable) as error:
             fault = str(error)
         if dist_util.all_reduce(torch.tensor([int(batch is None)])):

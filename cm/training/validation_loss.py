@@ -10,7 +10,7 @@ from cm.data.dataset import Dataset
 from cm.data.loader import Loader, share
 from cm.rng import Rng
 from cm.training.meter import Meter
-from cm.training.state import TrainState
+from cm.training.state import TrainState, whole_groups
 
 _SEED = 0
 
@@ -22,16 +22,19 @@ def validation_loss(state: TrainState, dataset: Dataset, step: int) -> dict[str,
     `step` is the stage's last so far. Only rank 0 gets the figure.
     """
     plan, objective, ranks = state.plan, state.objective, dist_util.world_size()
-    count, size, meter = min(len(dataset), plan.validating.val_samples), state.microbatch, Meter()
-    mine = share(count, dist_util.rank(), ranks)
+    group, meter = state.group_size, Meter()
+    groups = max(1, min(len(dataset), plan.validating.val_samples) // group)
+    own, size = share(groups, dist_util.rank(), ranks), whole_groups(state.microbatch, group)
+    mine = range(group * own.start, group * own.stop)
     phase = (state.model_phase.config.name,) if objective.phases else ()
     loader = Loader(dataset, _SEED, state.device, skip_unreadable=plan.data.skip_unreadable)
     with closing(loader):
         # A sharded model needs the same number of passes from every rank, so some may be spare.
-        for start in range(0, math.ceil(count / ranks), size):
+        for start in range(0, group * math.ceil(groups / ranks), size):
             rows = mine[start : start + size]
-            ids = rows or range(1)
-            terms = objective(loader.get(ids), Rng(_SEED, ids, state.device), step, *phase)
+            ids = rows or range(group)
+            batch = loader.get(ids, group_size=group)
+            terms = objective(batch, Rng(_SEED, ids, state.device), step, *phase)
             if rows:
                 meter.terms.append(("", {"val_loss": terms["loss"]}))
     return meter.read({})[0]

@@ -10,7 +10,7 @@ from tests.simulated_gpu.counters import counting
 from tests.support import METHODS, SMALL, cli, difference
 from tests.text.test_tuning import PRIOR
 
-DEFAULT = SMALL | {"precision": "auto", "training_mode": "dmd", "total_training_steps": 12}
+DEFAULT = SMALL | {"precision": "auto", "training_mode": "transport", "total_training_steps": 12}
 
 
 @pytest.mark.parametrize(
@@ -24,7 +24,7 @@ DEFAULT = SMALL | {"precision": "auto", "training_mode": "dmd", "total_training_
 def test_the_default_method_uses_what_the_card_has(precision, has_flash):
     with counting() as counts:
         out = train_on_gpu("image_train", out_dir="run", **DEFAULT).out
-    assert f"precision {precision}" in out and "stage dmd" in out
+    assert f"precision {precision}" in out and "stage transport" in out
     assert ("falls back" not in out) == has_flash
     assert counts.kernels["norm_forward"] > counts.kernels["norm_backward"] > 12
     on_gpu("image_sample", model_path="run", out_dir="out", num_samples=2)

@@ -10,8 +10,8 @@ from tests import support
 from tests.support import ROOT, cli, samples, words
 
 TRAIN, SAMPLE = re.findall(r"^.*mpiexec .*scripts/.*$", (ROOT / "README.md").read_text(), re.M)[:2]
-SHRUNK = support.NET | {"channel_mult": "1", "image_size": 8, "global_batch_size": 8}
-STAGES = ["pretrain", "ect", "dmd"]
+SHRUNK = support.NET | {"channel_mult": "1", "patch_size": 2, "global_batch_size": 8}
+STAGES = ["pretrain", "transport"]
 
 
 @pytest.fixture(autouse=True)
@@ -32,7 +32,7 @@ def type_in(line, card, **flags):
 def test_the_default_method_on_four_ranks_and_sampling_on_two():
     out, places = type_in(TRAIN, "h100", **SHRUNK, total_training_steps=100)
     assert places == [(0, 0), (1, 1), (2, 2), (3, 3)]
-    assert re.findall(r"stage (\w+): global batch \d+ = 4 ranks", out) == STAGES
+    assert re.findall(r"stage (\w+): global batch \d+ (?:=|within) 4 ranks", out) == STAGES
     assert "--optimizer muon" in out and "precision bf16" in out
     assert "without its fused GPU kernel" not in out and "falls back" not in out
 
@@ -46,10 +46,11 @@ def test_the_default_method_on_four_ranks_and_sampling_on_two():
 
 
 def test_both_with_graphs():
-    flags = {"total_training_steps": 22, "training_mode": "dmd", "graphs": True}
-    out, _ = type_in(TRAIN, "a100", **SHRUNK, **flags)
-    stages = re.split(r"stage (?:pretrain|ect|dmd): ", out)[1:]
-    assert ["replayed as a CUDA graph" in stage for stage in stages] == [True] * 3
+    flags = {"total_training_steps": 12, "training_mode": "transport", "graphs": True}
+    flags |= {"global_batch_size": 64}  # a group for each rank
+    out, _ = type_in(TRAIN, "a100", **SHRUNK | flags)
+    stages = re.split(r"stage (?:pretrain|transport): ", out)[1:]
+    assert ["replayed as a CUDA graph" in stage for stage in stages] == [True] * 2
     sampled, _ = type_in(SAMPLE, "a100", graphs=True, batch_size=2, num_samples=14)
     assert "without CUDA graphs" not in out + sampled
     assert "without its fused GPU kernel" not in out + sampled

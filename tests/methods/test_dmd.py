@@ -156,19 +156,13 @@ def test_the_critics_loss_leaves_the_generator_alone():
     assert reached == {"critic", "discriminator"}
 
 
-def test_without_memory_for_the_critic_the_default_says_so_and_stays_with_ect(monkeypatch, trained):
+def test_without_memory_for_the_critic_the_default_is_refused_at_the_start(monkeypatch, trained):
     weights = sum(tensor.nbytes for tensor in cm.load(trained()).state_dict().values())
-    plans = []
-    monkeypatch.setattr(memory, "dry_run", lambda plan, materials: plans.append(plan))
-
-    def planned(copies, **flags):
-        monkeypatch.setattr(memory, "capacity", lambda: copies * weights)
-        out = train(dry_run=True, global_batch_size=1, total_training_steps=120, **flags).out
-        return plans[-1].stages[-1].name, "would not fit in memory" in out
-
-    # Three networks, two gradients, two momenta and two averages.
-    assert planned(8) == ("ect", True)
-    assert planned(8, training_mode="dmd") == planned(100) == ("dmd", False)
+    # It has three networks, two gradients, two momenta and two averages.
+    monkeypatch.setattr(memory, "capacity", lambda: 8 * weights)
+    result = attempt(global_batch_size=1, total_training_steps=120, out_dir="run")
+    result.refused("dmd would not fit in memory", "--training_mode ect")
+    assert not Path("run").exists()
 
 
 def test_it_goes_on_from_a_consistency_model_and_the_result_edits(trained):

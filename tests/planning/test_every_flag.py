@@ -32,7 +32,7 @@ OTHER_VALUES = {
     "guidance_interval": "0.001,0.002", "timestep_respacing": 2, "ts": "0,20,39", "label": "dog",
     "vector": 0.5, "s_tmin": 100, "s_tmax": 0.001, "lr_warmup_steps": 5, "channels": 1,
     "lr_anneal_steps": 5, "sigma_min": 0.9, "sigma_max": 4, "label_dropout": 0.9,
-    "labels": "prefix",
+    "labels": "prefix", "global_batch_size": 4,
     "keep_checkpoints": 1, "save_interval": 1, "log_interval": 1, "preview_interval": 3,
     "max_grad_norm": 1e-3, "huber_c": 1, "lr_decay": 1, "end_scales": 20, "precision": "bf16",
     "ect_end_ratio": 2, "ect_start_ratio": 8, "num_classes": 3, "width": 16, "start_scales": 3,

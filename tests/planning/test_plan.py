@@ -19,7 +19,7 @@ from cm.planning.usage import Usage
 from tests.support import ROOT
 
 PLAIN = TrainCommand("image_train")
-ECT = {"training_mode": "ect"}
+ECT, DMD = {"training_mode": "ect"}, {"training_mode": "dmd"}
 TRAITS = {"image_size": Size(32, 32), "channels": 3, "num_classes": 0}
 LATENT = TRAITS | {
     "image_size": Size(256, 256),
@@ -82,7 +82,7 @@ def test_a_preset_beats_its_family_and_both_beat_the_sizing():
 def test_the_three_exceptions():
     few_step = facts(base=Spec(**TRAITS, kind="consistency"))
     family = TrainCommand("edm_train", family="edm_train")
-    assert plan(few_step, init_from="m").config["training_mode"] == "ect"
+    assert plan(few_step, init_from="m", distill=False).config["training_mode"] == "ect"
     assert plan(few_step, family, init_from="m").config["training_mode"] == "edm"
     assert plan(preset="fashion-mnist", lr_anneal_steps=70).total == 70
     assert plan(facts(ranks=4), batch_size=3).run.global_batch_size == 12
@@ -114,19 +114,46 @@ def stages(found):
     return [(stage.name, stage.steps) for stage in found.stages]
 
 
-def test_the_default_adds_matching_to_the_steps_that_ect_would_make():
+@pytest.mark.parametrize(
+    "known, flags, mode",
+    [
+        (facts(), {}, "transport"),
+        (facts(TRAITS | {"channels": 1, "num_classes": 10}), {}, "transport"),
+        (facts(base=Spec(**TRAITS, kind="consistency")), {"init_from": "m"}, "transport"),
+        (facts(), {"gan_weight": 0.1}, "dmd"),
+        (facts(lacks_encoders=True), {}, "dmd"),
+        (facts(TRAITS | {"image_size": Size(8, 8)}), {}, "dmd"),
+        (facts(TRAITS | {"vector_size": 2}), {}, "dmd"),
+        (facts(LATENT), {"vae": "v"}, "dmd"),
+    ],
+)
+def test_the_default_method(known, flags, mode):
+    assert plan(known, **flags).config["training_mode"] == mode
+
+
+def test_only_transport_takes_over_the_noise_levels_of_transport():
+    made = dataclasses.replace(plan().spec, kind="consistency", loss_encoders=("resnet",))
+    assert plan(facts(base=made), init_from="m").spec.sigma_max == made.sigma_max == 2
+    assert plan(facts(base=made), init_from="m", training_mode="edm").spec.sigma_max == 80
+
+
+def test_dmd_adds_matching_to_the_steps_that_ect_would_make():
     default, ect = (plan(preset="fashion-mnist", **mode) for mode in ({}, ECT))
     assert stages(ect) == [("pretrain", 1875), ("ect", 1250)]
     assert stages(default) == [*stages(ect), ("dmd", 500)]
     assert default.optimization == ect.optimization
-    assert stages(plan(total_training_steps=580)) == [("pretrain", 300), ("ect", 200), ("dmd", 80)]
+    assert stages(plan(total_training_steps=580, **DMD)) == [
+        ("pretrain", 300),
+        ("ect", 200),
+        ("dmd", 80),
+    ]
     assert stages(plan(resumed(ect))) == stages(ect)
     assert stages(plan(resumed(default), total_training_steps=4000))[-1] == ("dmd", 875)
 
 
 def test_matching_has_less_guidance_unless_a_scale_is_given():
     classes = {"traits": TRAITS | {"num_classes": 10}}
-    default, given = plan(facts(**classes)), plan(facts(**classes), guidance_scale=2)
+    default, given = plan(facts(**classes), **DMD), plan(facts(**classes), guidance_scale=2)
     assert (default.config["guidance_scale"], default.config["matching_guidance"]) == (1.4, 1.1)
     assert plan(resumed(default, **classes)).config["matching_guidance"] == 1.1
     assert "matching_guidance" not in given.config | plan(resumed(given, **classes)).config
@@ -134,27 +161,28 @@ def test_matching_has_less_guidance_unless_a_scale_is_given():
 
 def test_the_critic_is_coupled_to_a_teacher_that_learns_and_less_so_in_a_long_run():
     def coupling(*known, **flags):
-        return plan(*known, **flags).config.get("critic_coupling")
+        return plan(*known, **flags | DMD).config.get("critic_coupling")
 
     assert coupling(total_training_steps=580) == coupling(preset="fashion-mnist") == 0.01
     assert coupling(total_training_steps=36_250) == pytest.approx(0.001)
-    assert coupling(resumed(plan(total_training_steps=580)), total_training_steps=36_250) == 0.01
+    assert (
+        coupling(resumed(plan(total_training_steps=580, **DMD)), total_training_steps=36_250)
+        == 0.01
+    )
     assert coupling(tune_teacher=False) is None
 
 
 def test_matching_starts_a_second_step_low_unless_it_is_told_otherwise():
-    assert plan(preset="fashion-mnist").spec.sigma_mid == plan().spec.sigma_mid == 0.3
+    assert plan(preset="fashion-mnist").spec.sigma_mid == plan(**DMD).spec.sigma_mid == 0.3
     assert plan(preset="fashion-mnist", **ECT).spec.sigma_mid == 2.5
     assert plan(sigma_mid=2).spec.sigma_mid == 2
     assert plan(resumed(plan(sigma_mid=2))).spec.sigma_mid == 2
-    assert plan(resumed(plan())).spec.sigma_mid == 0.3
+    assert plan(resumed(plan(**DMD))).spec.sigma_mid == 0.3
 
 
 @pytest.mark.parametrize("of_teacher, of_student", [({}, 1.5), ({"sigma_mid": 2}, 2)])
-def test_the_teacher_of_a_default_run_does_not_pass_on_the_level_of_matching(
-    of_teacher, of_student
-):
-    spec = plan(**of_teacher).spec
+def test_the_teacher_of_a_dmd_run_does_not_pass_on_the_level_of_matching(of_teacher, of_student):
+    spec = plan(**of_teacher | DMD).spec
     taught = facts(base=spec, teacher=spec)
     assert plan(taught, teacher_model_path="teacher", **ECT).spec.sigma_mid == of_student
 
@@ -165,7 +193,6 @@ def test_the_teacher_of_a_default_run_does_not_pass_on_the_level_of_matching(
         (facts(), {"distill": False}),
         (facts(), {"pretrain_steps": 0}),
         (facts(), {"total_training_steps": 99}),
-        (facts(short_of_memory=True), {}),
         (facts(TRAITS | {"cond_channels": 3}), {}),
     ],
 )

@@ -105,7 +105,7 @@ def test_the_estimate_is_the_mean_by_bayes_rule(count):
     torch.testing.assert_close(found.flatten(), posterior @ codes)
 
 
-@pytest.mark.parametrize("method", slow_except(METHODS, "ect"))
+@pytest.mark.parametrize("method", slow_except([m for m in METHODS if m != "transport"], "ect"))
 def test_every_method_trains_on_patches(method):
     flags = {"data_dir": blobs("data", 2, (0, 1, 2)), "out_dir": "run"}
     result = train("segmentation_train", **flags, **PATCHES, **METHODS[method])

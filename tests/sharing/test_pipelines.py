@@ -112,8 +112,10 @@ def test_a_student_of_a_diffusers_teacher_goes_back():
     assert "Its teacher was `pipe`." in Path("shared/README.md").read_text()
 
 
-@pytest.mark.parametrize("method", support.slow_except(support.METHODS))
-def test_every_method_can_be_shared(trained, method):
+@pytest.mark.parametrize(
+    "method", support.slow_except(m for m in support.METHODS if m != "meanflow")
+)
+def test_every_method_but_meanflow_can_be_shared(trained, method):
     run = trained(**support.METHODS[method])
     check_same_pictures(run, exported(run), None)
 

@@ -14,9 +14,10 @@ pytestmark = pytest.mark.simulated("h100")
 DEFAULT = {
     "image_size": 16, "channel_mult": "1,2,2,2", "num_res_blocks": 2, "num_channels": 16,
     "attention_resolutions": "4,2", "num_head_channels": 16, "norm_groups": 4,
-    "training_mode": "dmd", "total_training_steps": 9, "pretrain_steps": 3, "consistency_steps": 3,
+    "training_mode": "dmd", "total_training_steps": 9, "pretrain_steps": 3,
     "global_batch_size": 4, "preview_interval": -1, "microbatch": -1,
 }  # fmt: skip
+TRANSPORT = {"training_mode": "transport", "total_training_steps": 6}
 
 
 @pytest.fixture
@@ -42,11 +43,14 @@ def steps(monkeypatch):
         ({}, {"pretrain": 1000, "ect": 1500, "dmd": 3500}),
         ({"microbatch": 2}, {"pretrain": 1750, "ect": 2750, "dmd": 6500}),
         ({"graphs": True}, {"pretrain": 30, "ect": 30, "dmd": 50}),
+        (TRANSPORT, {"pretrain": 1200, "transport": 3000}),
+        (TRANSPORT | {"graphs": True}, {"pretrain": 30, "transport": 30}),
     ],
-    ids=["eager", "two microbatches", "replayed"],
+    ids=["eager", "two microbatches", "replayed", "transport", "transport replayed"],
 )
 def test_each_stage_of_the_default(flags, most, steps):
-    support.cli("image_train", **DEFAULT | flags).ok()
+    stages = {"consistency_steps": 3} if "ect" in most else {}
+    support.cli("image_train", **DEFAULT | flags | stages).ok()
     for stage, (first, warm, last) in steps.items():
         print(f"{stage}: {warm.launches} launches")
         assert warm.launches <= most.pop(stage)
@@ -65,7 +69,7 @@ def test_a_sampled_batch():
     from tests.simulated_gpu.counters import counting
 
     flags = {"training_mode": "ect", "total_training_steps": 1, "pretrain_steps": 0}
-    model = cm.load(cm.train(**DEFAULT | flags | {"consistency_steps": 0}))
+    model = cm.load(cm.train(**DEFAULT | flags))
     cm.sample(model, 4)
     with counting() as counts:
         cm.sample(model, 4)

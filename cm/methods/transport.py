@@ -1,0 +1,273 @@
+"""One-step generation by optimal transport in frozen features (Park et al. 2026).
+
+The generator is a denoiser that is given pure noise: g = D(σ_max·z, σ_max). For each real picture
+y of a group it draws two samples, g and g', and minimises in each feature
+
+    T(g, y) − T(g, g'),    T(g, y) = Σ_ij P_ij · cost(g_i, y_j),
+
+where P is the entropic transport plan. The first term pulls the samples to the data, and the second
+keeps them apart. Where the samples are distributed as the data is, the two cancel.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Self
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+
+from cm.data.dataset import Batch
+from cm.diffusion.condition import Condition
+from cm.diffusion.model import Model
+from cm.diffusion.options import Spec
+from cm.diffusion.schedules import sigma_range
+from cm.errors import UserError
+from cm.methods.base import Recipe, Stage, becomes, log_normal, noised
+from cm.methods.distances import squared_error
+from cm.methods.encoders import Perceptual
+from cm.methods.options import Pretraining
+from cm.methods.table import Encoders
+from cm.methods.teacher import steps_left
+from cm.rng import Rng
+
+_ENTROPY, _SINKHORN_ROUNDS = 0.02, 20
+_PIXEL_SHARE = 0.05  # of the transport term; the encoders' features have the rest
+_RIDGE = 0.2  # of the mean variance
+_PERCEPTUAL_WEIGHT = 6
+_MOMENT_WEIGHT = 3
+_DENOISING_WEIGHT = 0.25
+_DENOISED_SHARE = 1 / 4  # of a group
+
+
+class PerceptualDenoising(Perceptual):
+    """Pre-training: denoising near the generator's level, judged in pixels and in features."""
+
+    def forward(self, batch: Batch, rng: Rng, step: int) -> dict[str, Tensor]:
+        sigma = log_normal(rng, math.log(sigma_range(self.model.spec)[1]), 0.5)
+        x0 = self.model.denoise(noised(batch.x, sigma, rng), sigma, batch.cond).x0
+        mse = _weighted_error(x0, batch.x, sigma)
+        shifts = self.draw_shifts(rng)
+        with torch.no_grad():
+            _, *real = self.encode(batch.x, shifts)
+        _, *ours = self.encode(x0, shifts)
+        distances = [
+            (F.normalize(a) - F.normalize(b)).square().sum(1).mean((1, 2))
+            for a, b in zip(ours, real, strict=True)
+        ]
+        perceptual = torch.stack(distances).mean(0)
+        return {"loss": mse + _PERCEPTUAL_WEIGHT * perceptual, "mse": mse, "perceptual": perceptual}
+
+
+class Transport(Perceptual):
+    """G is the number of groups, and N their size. Axis 1 of [G, 3, N, ...] holds g, g' and y."""
+
+    def train(self, mode: bool = True) -> Self:
+        """Never with dropout: the loss must see the very samples that a user will get."""
+        return super().train(False)
+
+    def forward(self, batch: Batch, rng: Rng, step: int) -> dict[str, Tensor]:
+        size, shifts = self.group_size, self.draw_shifts(rng)
+        noise = rng.normal("start", (2, *batch.x.shape[1:]))
+
+        def generate(rows: slice) -> list[Tensor]:
+            highest = sigma_range(self.model.spec)[1]
+            x = self.model.preconditioner.start_scale(highest) * noise[rows].flatten(0, 1)
+            cond = batch.cond.map(lambda tensor: _twice(tensor[rows]))
+            x0 = self.model.denoise(x, x.new_full((len(x),), highest), cond).x0
+            return self.encode(x0, _twice(shifts[rows]))
+
+        with torch.no_grad():
+            real = self._in_parts(lambda rows: self.encode(batch.x[rows], shifts[rows]), len(noise))
+        pictures, *maps = (
+            torch.cat(
+                [g.unflatten(0, (-1, size, 2)).transpose(1, 2), _grouped(y, size)[:, None]], 1
+            )
+            for g, y in zip(self._in_parts(generate, len(batch.x)), real, strict=True)
+        )
+        deep = [feature for each in maps for feature in map_features(each)]
+        own = pixel_features(pictures)
+        losses = transport_loss(deep + own, _same_condition(batch.cond, batch.x, size))
+        transport = torch.lerp(
+            losses[: len(deep)].mean(0), losses[len(deep) :].mean(0), _PIXEL_SHARE
+        )
+        moments = torch.stack([moment_loss(each) for each in maps]).mean(0)
+        mse = self._denoising_loss(batch, rng)
+        return {
+            "loss": transport + _MOMENT_WEIGHT * moments + _DENOISING_WEIGHT * mse,
+            "transport": transport,
+            "mse": mse,
+        }
+
+    def _denoising_loss(self, batch: Batch, rng: Rng) -> Tensor:
+        """Some of each group's pictures keep the lower noise levels trained, for editing."""
+        size = self.group_size
+        count = math.ceil(_DENOISED_SHARE * size)
+
+        def some(tensor: Tensor) -> Tensor:
+            return _grouped(tensor, size)[:, :count].flatten(0, 1)
+
+        low, high = sigma_range(self.model.spec)
+        sigma = log_normal(rng, -1.2, 1.0).clamp(low, high / 2)
+        x, sigma, batch = some(noised(batch.x, sigma, rng)), some(sigma), batch.map(some)
+
+        def denoise(rows: slice) -> list[Tensor]:
+            return [self.model.denoise(x[rows], sigma[rows], batch.cond.map(lambda t: t[rows])).x0]
+
+        (x0,) = self._in_parts(denoise, len(x))
+        losses = _weighted_error(x0, batch.x, sigma)
+        return _grouped(losses, count).mean(1, keepdim=True).expand(-1, size).flatten()
+
+    def _in_parts(self, work: Callable[[slice], list[Tensor]], count: int) -> list[Tensor]:
+        """The loss needs a whole group, so smaller microbatches are recomputed for the gradient."""
+        most = self.microbatch or count
+        if most >= count:
+            return work(slice(None))
+        parts = [
+            checkpoint(work, slice(at, at + most), use_reentrant=False, preserve_rng_state=False)
+            for at in range(0, count, most)
+        ]
+        return [torch.cat(tensors) for tensors in zip(*parts, strict=True)]
+
+
+def _weighted_error(x0: Tensor, real: Tensor, sigma: Tensor) -> Tensor:
+    """With EDM's weight for pictures, whatever the model's own preconditioner."""
+    return (sigma**-2 + 0.5**-2) * squared_error(x0, real)
+
+
+def _twice(rows: Tensor) -> Tensor:
+    return torch.stack([rows, rows], 1).flatten(0, 1)
+
+
+def _grouped(rows: Tensor, size: int) -> Tensor:
+    return rows.unflatten(0, (-1, size))
+
+
+def _same_condition(cond: Condition, x: Tensor, size: int) -> Tensor:
+    """[G, N, N]: whether two rows of a group have one class, caption, vector and image."""
+    same = x.new_ones(len(x) // size, size, size, dtype=torch.bool)
+    for tensor in (cond.y, cond.image, *cond.keywords.values()):
+        if tensor is not None:
+            rows = tensor.reshape(len(same), size, -1)
+            same = same & (rows[:, :, None] == rows[:, None]).all(3)
+    return same
+
+
+def map_features(maps: Tensor) -> list[Tensor]:
+    """From [G, 3, N, C, h, w]: the layout in at most 4×4 cells, the mean and the deviation."""
+    cells = F.avg_pool2d(maps.flatten(0, 2), math.ceil(maps.shape[-1] / 4), ceil_mode=True)
+    mean = maps.mean((-2, -1), keepdim=True)
+    deviation = ((maps - mean).square().mean((-2, -1)) + 1e-6).sqrt()
+    return [cells.reshape(*maps.shape[:3], -1), mean.flatten(3), deviation]
+
+
+def pixel_features(pictures: Tensor) -> list[Tensor]:
+    """A thumbnail, and the size and sign of the finest Haar wavelets, which encoders overlook."""
+    x = pictures.flatten(0, 2)
+    features = [F.avg_pool2d(x, math.ceil(max(x.shape[2:]) / 8), ceil_mode=True)]
+    if x.shape[1] == 3:  # a photograph's colour is far smoother than its brightness
+        red, green, blue = x.unbind(1)
+        x = torch.stack([x.mean(1), red - green, blue - green], 1)
+    for _ in range(min(2, int(math.log2(min(x.shape[2:]))))):
+        x = x[..., : x.shape[2] // 2 * 2, : x.shape[3] // 2 * 2]
+        a, b, c, d = F.pixel_unshuffle(x, 2).unflatten(1, (-1, 4)).unbind(2)
+        details = torch.cat([a - b + c - d, a + b - c - d, a - b - c + d], 1) / 4
+        # The logarithm lets faint noise in a flat area count as much as an edge does.
+        features.append((details.square() + 2e-5).log().mean((2, 3)))
+        features.append((details * (details.square() + 1e-4).rsqrt()).mean((2, 3)))
+        x = (a + b + c + d) / 4
+    return [feature.reshape(*pictures.shape[:3], -1) for feature in features]
+
+
+def transport_loss(features: Sequence[Tensor], same: Tensor) -> Tensor:
+    """From features [G, 3, N, D], each row's T(g, y) − T(g, g') in each: [features, G·N].
+
+    Only rows that are the `same` exchange mass. The cost is the distance, in units of its root
+    mean square in the group. Unlike its square, that matches the spread too where a row is alone.
+    """
+    costs = []
+    for feature in features:
+        feature = feature - feature.detach().mean((1, 2), keepdim=True)
+        samples, (first, second, real) = feature[:, :2], feature.detach().unbind(1)
+        targets = torch.stack([real, real, second, first], 1).unflatten(1, (2, 2))
+        squares = (
+            samples.square().sum(3)[:, None, ..., None] + targets.square().sum(4)[..., None, :]
+        )
+        costs.append(squares - 2 * samples[:, None] @ targets.mT)
+    cost, same = torch.stack(costs).clamp(min=0), same[:, None, None]  # [features, G, 2, 2, N, N]
+    cost = (cost / (cost.detach().mean((2, 3, 4, 5), keepdim=True) + 1e-12) + 1e-4).sqrt()
+    to_real, to_samples = (sinkhorn(cost.detach(), same) * cost).sum(5).mean(3).unbind(2)
+    return (to_real - to_samples).flatten(1)
+
+
+def sinkhorn(cost: Tensor, allowed: Tensor) -> Tensor:
+    """The entropic plan [..., N, N] whose rows and columns sum to 1 (Cuturi 2013)."""
+    log_plan = (-cost / _ENTROPY).masked_fill(~allowed, -math.inf)
+    for _ in range(_SINKHORN_ROUNDS):
+        log_plan = log_plan.log_softmax(-1).log_softmax(-2)
+    return log_plan.exp()
+
+
+def moment_loss(maps: Tensor) -> Tensor:
+    """From [G, 3, N, C, h, w], a loss [G·N] that matches two moments of the single positions.
+
+    With z a position's whitened features, it is the mean of z·Δ E[z] + ½·zᵀ·Δ E[zzᵀ]·z over a
+    sample's positions and channels. Δ is the value for the other samples less that for the data.
+    Whitening magnifies the rare directions, in which artefacts show.
+    """
+    z = maps.movedim(3, -1).flatten(2, 4)
+    z = z - z.detach().mean((1, 2), keepdim=True)
+    with torch.no_grad():
+        covariance = (z.mT @ z).mean(1, keepdim=True) / z.shape[2]
+        eye = torch.eye(z.shape[3], device=z.device)
+        ridge = _RIDGE * covariance.diagonal(dim1=2, dim2=3).mean(2) + 1e-12
+        root = torch.linalg.cholesky_ex(covariance + ridge[..., None, None] * eye).L
+        whiten = torch.linalg.solve_triangular(root, eye, upper=False).mT
+        white = z @ whiten
+        others, real, samples = white[:, :2].flip(1), white[:, 2:], white[:, :2]
+        gradient = samples @ (others.mT @ others - real.mT @ real) / z.shape[2]
+        gradient = (gradient + (others - real).mean(2, keepdim=True)) @ whiten.mT
+    return (z[:, :2] * gradient).unflatten(2, (maps.shape[2], -1)).mean((1, 3, 4)).flatten()
+
+
+def _one_step(model: Model) -> Model:
+    """From the first stage on, since that leaves the lower noise levels untrained."""
+    return becomes(model, "consistency", model.spec.boundary)
+
+
+class TransportTraining(Recipe):
+    def stages(self, steps: int) -> list[Stage]:
+        first, names = (
+            self.options[Pretraining].pretrain_steps or 0,
+            self.options[Encoders].encoders,
+        )
+        if not names:
+            raise UserError("transport needs at least one encoder. Drop --encoders, or name one.")
+        # Each picture makes two passes, so both stages take half of the batch.
+        pretrain = Stage(
+            "pretrain",
+            first,
+            lambda model, _: PerceptualDenoising(_one_step(model), names),
+            passes=2,
+        )
+        last = Stage(
+            "transport",
+            steps_left(steps, first),
+            lambda model, _: Transport(_one_step(model), names),
+            lr_scale=self.options[Pretraining].tune_lr_scale if first else 1,
+            passes=2,
+            is_grouped=True,
+        )
+        return [pretrain, last] if first else [last]
+
+    def student(self, spec: Spec) -> Spec:
+        if spec.channels not in (1, 3) or spec.mask_values:
+            raise UserError(
+                "transport's encoders take grey or RGB pictures only. Use --training_mode ect."
+            )
+        return spec
+
+    def idle(self, spec: Spec) -> dict[str, str]:
+        pretrains = self.options[Pretraining].pretrain_steps
+        return {} if pretrains else {"tune_lr_scale": "without pre-training"}
