@@ -120,6 +120,8 @@ def former_defaults(line, flags):
     unstated = [name for name in names if name in flags and f"--{name} " not in line]
     on_digits = "--teacher_model_path" in line and "--data_dir" not in line
     words = [f"--{name} {flags[name]}" for name in unstated] + ["--preset demo"] * on_digits
+    if is_open and "--init_from" in line and "--training_mode" not in line:
+        words.append(f"--training_mode {mode}")
     return " ".join(words)
 
 

@@ -304,9 +304,11 @@ def slow_except(cases, *quick):
     return [case if case in quick else pytest.param(case, marks=pytest.mark.slow) for case in cases]
 
 
-def slow_if_simulated(cases, *quick):
-    """Parameters that all run on a real GPU, and of which only `quick` run on the simulator."""
-    return list(cases) if torch.version.cuda else slow_except(cases, *quick)
+def slow_if_simulated(cases, *quick, slow=None):
+    """A real GPU runs all cases. The simulator runs `quick`, and then `slow` or all the rest."""
+    if torch.version.cuda:
+        return list(cases)
+    return slow_except([case for case in cases if slow is None or case in (*quick, *slow)], *quick)
 
 
 def runs_slow():

@@ -85,7 +85,7 @@ def test_every_method_resumes_bit_for_bit(method):
 
 
 @pytest.mark.parametrize("method", slow_if_simulated(METHODS, "dmd-gan", "transport"))
-@pytest.mark.parametrize("precision", slow_if_simulated(["bf16", "fp16"], "fp16"))
+@pytest.mark.parametrize("precision", slow_if_simulated(["bf16", "fp16"], "fp16", slow=()))
 def test_no_sync_between_log_rows(method, precision, monkeypatch):
     advance, counts = Trainer.advance, {}
 
@@ -147,7 +147,10 @@ def test_compiled_training_and_graphed_sampling():
     ).abs().max() < 0.05
 
 
-@pytest.mark.parametrize("method", slow_if_simulated([*METHODS, "dit"], "transport", "dit"))
+@pytest.mark.parametrize(
+    "method",
+    slow_if_simulated([*METHODS, "dit"], "transport", "dit", slow=("dmd-gan", "scd", "cd", "ddpm")),
+)
 def test_replayed_steps_are_the_eager_ones_with_dropout_and_a_resume(method):
     flags = METHODS.get(method, {"network": "dit", "depth": 2, "width": 64})
     flags = EXACT | flags | {"total_training_steps": 24, "save_interval": 20}

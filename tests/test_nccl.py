@@ -53,7 +53,7 @@ def test_training_and_resuming(how):
     assert difference("two/model000012.pt", "resumed/model000012.pt") == 0
 
 
-def test_the_default_method_and_sampling():
+def test_three_stages_and_sampling():
     stages = {"training_mode": "dmd", "total_training_steps": 12, "preview_interval": 6}
     assert "stage dmd" in finished("image_train", out_dir="run", **SMALL | stages).out
     flags = {"model_path": "run", "num_samples": 5, "precision": "fp32"}

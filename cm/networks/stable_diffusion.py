@@ -206,7 +206,8 @@ class StableDiffusionDriver(Driver):
         """A text encoder is no block, since a preview runs it outside the network's call."""
         assert isinstance(net, StableDiffusion)
         levels = [*net.unet.down_blocks, net.unet.mid_block, *net.unet.up_blocks]
-        return [block for level in levels for block in super().blocks(level)]
+        blocks_of = super().blocks
+        return [block for level in levels for block in blocks_of(level)]
 
     @contextmanager
     def without_lora(self, net: nn.Module) -> Iterator[None]:

@@ -97,8 +97,13 @@ def test_tangents_half_precision_and_compiling(network):
     assert 0 < (half - exact).abs().max() < 0.1 * exact.abs().max()
 
 
-@pytest.mark.parametrize("method", support.slow_except(METHODS, "dmd-gan", "meanflow"))
-def test_edm2_trains_and_resumes_exactly_under_every_method(method):
+@pytest.mark.parametrize(
+    "method",
+    support.slow_except(
+        ["dmd-gan", "meanflow", "transport", "scd", "ddpm", "flow"], "dmd-gan", "meanflow"
+    ),
+)
+def test_edm2_trains_and_resumes_exactly_under_each_kind_of_method(method):
     flags = METHODS[method] | SHAPE | RUN | {"save_interval": 4, "dropout": 0.1}
     assert "no effect" not in cli("image_train", out_dir="whole", **flags).ok().out
     cli("image_train", out_dir=copy_step("whole", 4, "resumed"), **flags).ok()

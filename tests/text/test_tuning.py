@@ -12,7 +12,7 @@ from PIL import Image
 import cm
 from cm import log
 from cm.diffusion import text, vae
-from cm.training import memory
+from cm.training import memory, step
 from tests import pipelines, support
 from tests.pipelines import grey_levels, its_pictures, our_pictures
 from tests.support import cli
@@ -154,9 +154,7 @@ def test_trained_tensors_stay_in_float32_through_a_preview(tune):
 
 
 def test_frozen_layers_are_halved_and_encoders_leave_the_device(tune, monkeypatch):
-    from cm.training import phases
-
-    seen, terms = {}, phases.terms
+    seen, terms = {}, step.compute_terms
     for kind in (text.TextEncoder, vae.Vae):
         monkeypatch.setattr(kind, "leave_device", lambda self: seen.update({type(self): True}))
 
@@ -165,7 +163,7 @@ def test_frozen_layers_are_halved_and_encoders_leave_the_device(tune, monkeypatc
         seen["types"] = {(p.requires_grad, p.dtype) for p in unet.parameters() if p.ndim > 1}
         return terms(objective, *rest)
 
-    monkeypatch.setattr(phases, "terms", noting)
+    monkeypatch.setattr(step, "compute_terms", noting)
     tune(rank=2, mixed_precision="bf16", max_train_steps=1).ok()
     assert seen.pop("types") == {(True, torch.float32), (False, torch.bfloat16)}
     assert seen.keys() == {text.TextEncoder, vae.Vae}

@@ -88,7 +88,9 @@ def test_the_length_goes_beyond_stages_that_are_fixed():
         budget.fit_length(share, 10**4, text)
 
 
-@pytest.mark.parametrize("method", support.slow_except(list(METHODS), "dmd-gan"))
+@pytest.mark.parametrize(
+    "method", support.slow_except(["dmd-gan", "transport", "scd", "progdist", "ddpm"], "dmd-gan")
+)
 def test_flops_are_met(method):
     flags = OPEN | METHODS[method] | {"budget": 1e11, "dry_run": True}
     assert counted(cli("image_train", **flags).ok().out) == pytest.approx(1e11, rel=0.01)

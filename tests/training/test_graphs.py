@@ -131,7 +131,7 @@ run("image_train", {support.words(graphs=True, **flags)})
     assert "resuming from step 2" in out and REPLAYED not in out
 
 
-def test_the_default_method_stays_within_its_forecast():
+def test_dmd_stays_within_its_forecast():
     """Its graphs are all captured before the critic's warm-up, in the memory of one phase."""
     flags = METHODS["dmd"] | {"critic_warmup_steps": 2, "graphs": True}
     flags |= {"global_batch_size": 48, "image_size": 16, "precision": "fp32"}
