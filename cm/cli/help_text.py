@@ -26,8 +26,8 @@ _CHOSEN = {
     "0.5, or 0 with another schedule": "lr_decay",
     "1.4 for a run's own teacher of classes, else 1": "guidance_scale",
     "0.1 where guidance will need it, else 0": "label_dropout",
-    "0.2 with transport, else 0.5; twice that on latents": "sigma_data",
-    "0.12 with transport, 0.3 with dmd, else 1.5; twice that on latents": "sigma_mid",
+    "0.1 with transport, else 0.5; twice that on latents": "sigma_data",
+    "0.06 with transport, 0.3 with dmd, else 1.5; twice that on latents": "sigma_mid",
     "noise, or v in a flow": "prediction",
     "adm, or dit for text and for latents on a GPU": "network",
 }

@@ -241,7 +241,7 @@ METHODS = {
         (Teacher, Pretraining, Encoders),
         # A network has to cancel the noise that its skip connection lets through, and what it
         # misses is grain. That connection suits fine detail at this lower --sigma_data.
-        {"tune_lr_scale": 0.3, "sigma_data": 0.2},
+        {"tune_lr_scale": 0.3, "sigma_data": 0.1},
         pretraining=0.8,
         first_level=2.0,
         second_level=0.6,

@@ -33,19 +33,21 @@ from cm.methods.teacher import steps_left
 from cm.rng import Rng
 
 _ENTROPY, _SINKHORN_ROUNDS = 0.02, 20
-_PIXEL_SHARE = 0.05  # of the transport term; the encoders' features have the rest
+_PIXEL_SHARE = 0.07  # of the transport term; the encoders' features have the rest
 _RIDGE = 0.2  # of the mean variance
 _PERCEPTUAL_WEIGHT = 6
 _MOMENT_WEIGHT = 3
 _DENOISING_WEIGHT = 0.25
-_DENOISED_SHARE = 1 / 4  # of a group
+_EDITING_SHARE = 1 / 4  # of the pictures train the lower noise levels
 
 
 class PerceptualDenoising(Perceptual):
     """Pre-training: denoising near the generator's level, judged in pixels and in features."""
 
     def forward(self, batch: Batch, rng: Rng, step: int) -> dict[str, Tensor]:
-        sigma = log_normal(rng, math.log(sigma_range(self.model.spec)[1]), 0.5)
+        near = log_normal(rng, math.log(sigma_range(self.model.spec)[1]), 0.5)
+        is_low = rng.uniform("is low") < _EDITING_SHARE
+        sigma = torch.where(is_low, _editing_levels(self.model.spec, rng), near)
         x0 = self.model.denoise(noised(batch.x, sigma, rng), sigma, batch.cond).x0
         mse = _weighted_error(x0, batch.x, sigma)
         shifts = self.draw_shifts(rng)
@@ -103,13 +105,12 @@ class Transport(Perceptual):
     def _denoising_loss(self, batch: Batch, rng: Rng) -> Tensor:
         """Some of each group's pictures keep the lower noise levels trained, for editing."""
         size = self.group_size
-        count = math.ceil(_DENOISED_SHARE * size)
+        count = math.ceil(_EDITING_SHARE * size)
 
         def some(tensor: Tensor) -> Tensor:
             return _grouped(tensor, size)[:, :count].flatten(0, 1)
 
-        low, high = sigma_range(self.model.spec)
-        sigma = log_normal(rng, -1.2, 1.0).clamp(low, high / 2)
+        sigma = _editing_levels(self.model.spec, rng)
         x, sigma, batch = some(noised(batch.x, sigma, rng)), some(sigma), batch.map(some)
 
         def denoise(rows: slice) -> list[Tensor]:
@@ -129,6 +130,12 @@ class Transport(Perceptual):
             for at in range(0, count, most)
         ]
         return [torch.cat(tensors) for tensors in zip(*parts, strict=True)]
+
+
+def _editing_levels(spec: Spec, rng: Rng) -> Tensor:
+    """Drawing a picture never comes down to these noise levels, but editing one does."""
+    low, high = sigma_range(spec)
+    return log_normal(rng, -1.4, 1.0).clamp(low, high / 2)
 
 
 def _weighted_error(x0: Tensor, real: Tensor, sigma: Tensor) -> Tensor:
@@ -232,7 +239,7 @@ def moment_loss(maps: Tensor) -> Tensor:
 
 
 def _one_step(model: Model) -> Model:
-    """From the first stage on, since that leaves the lower noise levels untrained."""
+    """From the first stage on, since a perceptual denoiser is no sound diffusion model."""
     return becomes(model, "consistency", model.spec.boundary)
 
 
