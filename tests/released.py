@@ -117,6 +117,8 @@ def former_defaults(line, flags):
     mode = flags.get("training_mode")
     is_open = line.startswith("image_train") and "--preset ct_" not in line
     names = _CHANGED.get(mode, ()) if is_open else ()
+    if is_open and not any(flag in line for flag in ("--data_dir", "--out_dir", "--config")):
+        names = (*names, "global_batch_size", "total_training_steps")  # of the demo
     unstated = [name for name in names if name in flags and f"--{name} " not in line]
     on_digits = "--teacher_model_path" in line and "--data_dir" not in line
     words = [f"--{name} {flags[name]}" for name in unstated] + ["--preset demo"] * on_digits

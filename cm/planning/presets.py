@@ -116,7 +116,7 @@ _FASHION: Values = {
     "ema_rate": "",  # in so short a run, the weights that the falling rate ends on are better
 }  # fmt: skip
 PRESETS: dict[str, tuple[str, Values]] = {
-    "demo": ("", {"global_batch_size": 64, "total_training_steps": 1000}),
+    "demo": ("", {"global_batch_size": 32, "total_training_steps": 700}),
     "fashion-mnist": ("", _FASHION),
     **{name: _recipe(name) for name in PUBLISHED},
 }

@@ -84,7 +84,8 @@ def solver(settings: Settings, spec: Spec) -> tuple[Plan, Usage]:
         )
     )
     # transport and dmd set so low a level, since they train only the first step.
-    if "sigma_mid" in used and spec.sigma_mid < spec.sigma_data and "sigma_mid" not in settings:
+    retouches = spec.sigma_mid < spec.sigma_data and "sigma_mid" not in settings
+    if retouches and plan.sampler == "multistep" and plan.calls > 1 and not options.ts:
         text = (
             "this model was trained for one step. Further steps only retouch a picture, and "
             "seldom improve it. Drop --steps, or compare both with evaluate."

@@ -74,7 +74,7 @@ def pets():
 
 @pytest.mark.parametrize("method", support.slow_except(METHODS, "ecd"))
 def test_validation_changes_no_weight(pets, method):
-    flags = METHODS[method] | {"dropout": 0.1}
+    flags = METHODS[method] | {"dropout": 0.1, "channel_mult": "1"}
     out = train(out_dir="with", **pets, **flags).out
     assert "validation: 5 images" in out
     assert "cat (0), dog (2), fox (3)" in out

@@ -9,6 +9,7 @@ from tests.support import MAIN_METHODS, METHODS, TINY, VARIANTS, copy_step, diff
 
 # Adam divides a gradient by its own size, which would blow rounding up to a whole step.
 LINEAR = {"optimizer": "radam", "lr": 1e-3, "total_training_steps": 5, "global_batch_size": 7}
+LINEAR |= {"channel_mult": "1"}
 
 
 @pytest.mark.parametrize(
@@ -48,6 +49,7 @@ def test_default_optimiser_with_an_idle_rank():
 @pytest.mark.parametrize("method", support.slow_except(METHODS, "ecd", "cd", "ddpm"))
 def test_resume_is_bit_identical_from_every_step(method):
     flags = METHODS[method] | {
+        "channel_mult": "1",
         "save_interval": 1,
         "dropout": 0.1,
         "microbatch": 4,

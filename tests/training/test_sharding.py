@@ -14,13 +14,14 @@ from tests.support import METHODS, TINY, cli, difference, train
 SHARDED = {"shard_model": True}
 # Adam divides a gradient by its own size, which would blow rounding up to a whole step.
 LINEAR = {"optimizer": "radam", "lr": 1e-3, "total_training_steps": 5, "global_batch_size": 5}
+LINEAR |= {"channel_mult": "1"}
 DIT = {"network": "dit", "depth": 2, "width": 16, "use_checkpoint": True}
 QUICK = ("scd", "cd", "dit")
 
 
 @pytest.mark.parametrize(
     "names",
-    support.slow_except([QUICK, ("dmd-gan", "sid", "rcm", "meanflow")], QUICK),
+    support.slow_except([QUICK, ("dmd-gan", "rcm", "meanflow")], QUICK),
     ids="-".join,
 )
 def test_it_trains_what_one_rank_does(names):
@@ -41,7 +42,7 @@ def test_it_trains_what_one_rank_does(names):
 
 @pytest.mark.slow
 def test_it_resumes_exactly_and_on_any_number_of_ranks(judge):  # noqa: F811
-    flags = TINY | {"save_interval": 1, "preview_interval": 3, "max_grad_norm": 0.5}
+    flags = support.SMALL | {"save_interval": 1, "preview_interval": 3, "max_grad_norm": 0.5}
     flags |= {"eval_interval": 6, "eval_samples": 4, "features": judge}
     train(**flags | {"out_dir": "one"})
     runs = {

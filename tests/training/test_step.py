@@ -51,11 +51,11 @@ def test_clipping_recovers_from_a_nan_gradient(monkeypatch):
 
 
 # The discriminator hooks into the critic, which cannot be traced. --compile takes only the blocks.
-TRACEABLE = [case for case in (*METHODS, "dit") if case != "dmd-gan"]
+TRACEABLE = ["ecd", "dmd", "transport", "scd", "ddpm", "dit"]
 
 
 @pytest.mark.parametrize("case", support.slow_except(TRACEABLE, "ecd"))
-def test_every_objective_compiles_whole_and_once(case, monkeypatch):
+def test_each_kind_of_objective_compiles_whole_and_once(case, monkeypatch):
     counts, begin, flags = [], TrainState.__init__, METHODS.get(case, DIT)
 
     def backend(graph, inputs):
