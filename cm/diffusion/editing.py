@@ -122,8 +122,12 @@ def _few(spec: Spec) -> int:
 
 def _plan(spec: Spec, top: float, steps: int, diffusion_sampler: str) -> Plan:
     low, high = schedules.sigma_range(spec)
-    top = min(max(top, 2 * low), high)
-    sigmas = (*schedules.karras_grid(steps + 1, low, top)[:-1].tolist(), 0.0)
+    top, bottom = min(max(top, 2 * low), high), low
+    if spec.loss_encoders and spec.kind == "consistency":
+        # After transport, the highest level expects pure noise, and the low ones leave grain.
+        top = min(top, high / 2)
+        bottom = min(top, 1) / 2
+    sigmas = (*schedules.karras_grid(steps + 1, bottom, top)[:-1].tolist(), 0.0)
     sampler = diffusion_sampler if spec.kind == "diffusion" else "multistep"
     return Plan(sampler, sigmas, top, sigma_min=low)
 

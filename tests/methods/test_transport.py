@@ -149,6 +149,16 @@ def test_it_is_the_default_for_photographs_and_its_result_edits():
     assert torch.equal(edited * ~mask, pictures * ~mask) and not torch.equal(edited, pictures)
 
 
+def test_editing_keeps_clear_of_the_generators_level_and_of_the_lowest():
+    model, levels = (
+        support.random_model(kind="consistency", sigma_max=2.0, loss_encoders=("a",)),
+        [],
+    )
+    model.net.register_forward_pre_hook(lambda _, inputs: levels.append(float(inputs[1][0])))
+    cm.edit(model, torch.zeros(1, 3, 8, 8), task="colorize")
+    assert [np.exp(4 * levels[0]), np.exp(4 * levels[-1])] == pytest.approx([1, 0.5], abs=0.02)
+
+
 def test_without_its_encoder_the_default_says_so_once_and_keeps_to_dmd(monkeypatch):
     docs_inputs.make("photos")
     with monkeypatch.context() as patch:
