@@ -1,6 +1,6 @@
 """Every method on Fashion-MNIST at the compute of the fashion-mnist preset, teacher included.
 
-The default command comes first, and gives three rows: its teacher, its ect stage and its end. The
+The preset itself comes first, and gives three rows: its teacher, its ect stage and its end. The
 first two stages are the whole of an ect run, and their FLOPs are the budget of the other methods.
 Those that start from a diffusion model take that teacher, and get what is left. The rows of other
 teachers get the teacher's FLOPs and its guidance. Finished runs are not repeated.
@@ -45,7 +45,7 @@ TEACHERS: dict[str, dict[str, Any]] = {
 }
 ROWS = (*STAGES_OF_DMD, *OTHERS, *TEACHERS)
 _MANY_STEPS = 18
-# The default run's files hold dmd's level for a second step. An ect run has the preset's.
+# The preset's files hold dmd's level for a second step. An ect run has the preset's.
 _ECT_LEVEL = {"sigma_mid": PRESETS["fashion-mnist"][1]["sigma_mid"]}
 
 

@@ -5,6 +5,7 @@ import hashlib
 import inspect
 import json
 import math
+import os
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
@@ -126,7 +127,9 @@ class Perceptual(Objective):
 
     def __init__(self, model: Model, names: Sequence[str]) -> None:
         super().__init__(model)
-        used = tuple(dict.fromkeys((*model.spec.loss_encoders, *names)))
+        # Weights get shared, so they name no private folder.
+        short = (os.path.basename(name) if os.path.isabs(name) else name for name in names)
+        used = tuple(dict.fromkeys((*model.spec.loss_encoders, *short)))
         model.spec = replace(model.spec, loss_encoders=used)
         self.digest = ",".join(read(name).digest for name in names)
         self._side = min(max(2 * max(model.spec.image_size), _SMALLEST), _LARGEST)

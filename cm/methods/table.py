@@ -343,6 +343,8 @@ GROUPS = (Mode, *dict.fromkeys(group for method in METHODS.values() for group in
 
 def continuing(spec: Spec) -> str:
     """The method that trains a model further without changing what it is."""
+    if spec.kind == "consistency" and spec.loss_encoders:
+        return DEFAULT
     if spec.kind not in ("diffusion", "classifier"):
         return spec.kind if spec.kind == "meanflow" else PLAIN
     return next((name for name, method in METHODS.items() if method.form == spec.form), "edm")

@@ -277,4 +277,6 @@ class TransportTraining(Recipe):
 
     def idle(self, spec: Spec) -> dict[str, str]:
         pretrains = self.options[Pretraining].pretrain_steps
-        return {} if pretrains else {"tune_lr_scale": "without pre-training"}
+        return (
+            {} if pretrains else dict.fromkeys(("tune_lr_scale", "dropout"), "without pre-training")
+        )

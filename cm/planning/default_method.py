@@ -24,7 +24,8 @@ def choose(settings: Settings, facts: Facts, data: DataFacts) -> str:
     is_tuned = facts.base is not None and not settings["teacher_model_path"]
     if not any(reasons_for_plain):
         suits = data.has_real_groups and _suits_encoders(data.traits) and not facts.lacks_encoders
-        if suits and not _names_another(settings):
+        has_two_models = settings["teacher_model_path"] and settings["init_from"]
+        if suits and not (has_two_models or _names_another(settings)):
             return methods.DEFAULT
         if not (is_tuned and facts.base and facts.base.kind != "diffusion"):
             return methods.DISTILLING

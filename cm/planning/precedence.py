@@ -258,7 +258,8 @@ def _of_method(settings: Settings, facts: Facts, data: DataFacts, lineage: Linea
         derived = {name: value for name, value in derived.items() if name not in _FOR_NEW_RUNS}
     settings = settings.then(SIZING, derived)
     if Guidance in method.groups and settings["pretrain_steps"] and facts.guide is None:
-        declined = settings["distill"] is False or settings.given.get("label_dropout") == 0
+        hides_none = "label_dropout" in settings and not settings["label_dropout"]
+        declined = settings["distill"] is False or hides_none
         if data.can_be_guided and not (lineage.family or declined):
             if "guidance_scale" not in settings and methods.Dmd in method.groups:
                 settings = settings.then(SIZING, {"matching_guidance": _MATCHING_GUIDANCE})

@@ -84,7 +84,8 @@ class TrainPlan:
     def group_size(self, stage: Stage) -> int:
         """Larger groups give a truer loss, but eight of them can occupy eight ranks."""
         rows = max(1, self.run.global_batch_size // stage.passes)
-        return min(rows, max(8, rows // 8), 64) if stage.is_grouped else 1
+        groups = max(1, rows // min(max(8, rows // 8), 64))
+        return rows // groups if stage.is_grouped else 1
 
     def rank_batch(self, stage: Stage, ranks: int) -> int:
         """The most rows that a rank gets."""

@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -54,7 +55,10 @@ def look(
     facts = replace(facts, teacher=specs.get("teacher"), guide=specs.get("guide"))
     if start.base:
         facts = replace(facts, base=start.base.spec, base_path=start.base.path)
-    if restated := default_method.teacher_as_start(typed, command, facts):
+    restated = default_method.teacher_as_start(typed, command, facts)
+    if restated and not saved and _load_encoders(typed["encoders"]):
+        restated = {}  # dmd needs it as a teacher
+    if restated:
         typed, facts = typed.restated(restated), replace(facts, teacher=None)
         start.helpers = {
             role: its for role, its in start.helpers.items() if saved or role != "teacher"
@@ -102,7 +106,20 @@ def _with_encoders(typed: Settings, command: TrainCommand, facts: Facts) -> Fact
     settings = precedence.settle(typed, command, facts)
     if command.recipe or Encoders not in METHODS[settings["training_mode"]].groups:
         return facts
-    names = [storage.absolute(n) if os.path.isdir(n) else n for n in settings["encoders"]]
+    names = tuple(storage.absolute(n) if os.path.isdir(n) else n for n in settings["encoders"])
+    if not (fault := _load_encoders(names)):
+        assert facts.data is not None
+        named = {"encoders": names} if "encoders" in settings.given else {}
+        return replace(facts, data=replace(facts.data, restated={**facts.data.restated, **named}))
+    is_open = settings.origin("training_mode") == precedence.SIZING and "encoders" not in settings
+    if not is_open or (facts.base and facts.base.loss_encoders):
+        raise UserError(fault)
+    log.notice(f"this run does without {DEFAULT}, whose pictures are better. {fault}")
+    return replace(facts, lacks_encoders=True)
+
+
+def _load_encoders(names: Sequence[str]) -> str:
+    """Returns why that failed on some rank, or nothing. All ranks must call."""
 
     def load() -> str:
         try:
@@ -114,13 +131,7 @@ def _with_encoders(typed: Settings, command: TrainCommand, facts: Facts) -> Fact
         return ""
 
     # Rank 0 goes first, so that a download is made once.
-    fault = dist_util.from_rank0(load) or max(dist_util.all_gather(load()))
-    if not fault:
-        return replace(facts, paths={**facts.paths, "encoders": ",".join(names)})
-    if settings.origin("training_mode") != precedence.SIZING or "encoders" in settings:
-        raise UserError(fault)
-    log.notice(f"this run does without {DEFAULT}, whose pictures are better. {fault}")
-    return replace(facts, lacks_encoders=True)
+    return dist_util.from_rank0(load) or max(dist_util.all_gather(load()))
 
 
 def _with_its_base(saved: Saved, typed: Settings) -> Saved:

@@ -125,6 +125,9 @@ def test_a_resnet_and_a_transformer_together_and_the_run_records_them():
     flags = TRANSPORT | {"encoders": "microsoft/resnet-18,vit", "save_interval": 5}
     train(out_dir="run", **flags)
     assert cm.load("run").spec.loss_encoders == ("microsoft/resnet-18", "vit")
+    assert "changes from" not in train(out_dir=copy_step("run", 5, "same"), **flags).out
+    cli("convert", model_path="same", to="diffusers", out="shared").ok()
+    assert cm.load("shared").spec.loss_encoders == ("microsoft/resnet-18", "vit")
     transformers.ViTModel(transformers.ViTConfig(**sizes)).save_pretrained("vit")
     encoders.read.cache_clear()
     attempt(out_dir=copy_step("run", 5, "again"), **flags).refused("trained with the encoders")
@@ -168,6 +171,24 @@ def test_without_its_encoder_the_default_says_so_once_and_keeps_to_dmd(monkeypat
         attempt(out_dir="named", **LONG | TRANSPORT).refused("microsoft/resnet-18")
     longer = train(out_dir="run", **LONG | {"total_training_steps": 101}).out
     assert "stage dmd" in longer and "does without" not in longer
+
+
+def test_without_the_encoder_a_teacher_of_classes_is_distilled(monkeypatch, trained):
+    docs_inputs.make("photos")
+    teacher = trained(**SMALL | support.METHODS["flow"], data_dir=Path("photos").absolute())
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", "empty")
+    encoders.read.cache_clear()
+    out = cli("image_train", data_dir="photos", teacher_model_path=teacher, dry_run=True).ok().out
+    assert "stage dmd" in out and "stage pretrain" not in out
+
+
+def test_a_subject_is_learnt_by_transport_too(trained):
+    docs_inputs.make("mine")
+    subject = {"data_root": "mine", "token": "sks", "class_word": 3, "num_class_images": 2}
+    short = {"total_training_steps": 2, "global_batch_size": 4, "out_dir": "run"}
+    base = trained(**TRANSPORT)
+    assert "stage transport" in cli("subject_train", init_from=base, **subject | short).ok().out
+    assert cm.load("run").spec.sigma_max == cm.load(base).spec.sigma_max
 
 
 @pytest.mark.parametrize(

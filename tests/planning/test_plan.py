@@ -131,6 +131,14 @@ def test_the_default_method(known, flags, mode):
     assert plan(known, **flags).config["training_mode"] == mode
 
 
+@pytest.mark.parametrize(
+    "batch, rows, size", [(30, 15, 15), (32, 16, 8), (256, 128, 16), (2, 1, 1)]
+)
+def test_transport_makes_equal_groups_of_half_the_batch(batch, rows, size):
+    found = plan(global_batch_size=batch)
+    assert (found.batch(found.stages[-1]), found.group_size(found.stages[-1])) == (rows, size)
+
+
 def test_only_transport_takes_over_the_noise_levels_of_transport():
     made = dataclasses.replace(plan().spec, kind="consistency", loss_encoders=("resnet",))
     assert plan(facts(base=made), init_from="m").spec.sigma_max == made.sigma_max == 2

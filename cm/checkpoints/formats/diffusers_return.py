@@ -47,4 +47,5 @@ def with_names(spec: Spec, exported: Spec | None) -> Spec:
     """A scheduler says what the model is, for it may have been trained further. These it lacks."""
     if exported is None or exported.num_classes != spec.num_classes:
         return spec
-    return replace(spec, class_names=exported.class_names, sigma_mid=exported.sigma_mid)
+    names = ("class_names", "sigma_mid", "loss_encoders")
+    return replace(spec, **{name: getattr(exported, name) for name in names})
