@@ -13,7 +13,7 @@ from cm.diffusion.codecs import Codec
 from cm.diffusion.condition import Condition
 from cm.diffusion.guidance import Guided
 from cm.diffusion.model import Model, Prediction
-from cm.diffusion.options import TASKS, Edit, Spec
+from cm.diffusion.options import TASKS, Edit, Spec, is_of_transport
 from cm.diffusion.preconditioners import per_image
 from cm.diffusion.samplers import Denoiser, Plan, solve
 from cm.errors import UserError
@@ -123,7 +123,7 @@ def _few(spec: Spec) -> int:
 def _plan(spec: Spec, top: float, steps: int, diffusion_sampler: str) -> Plan:
     low, high = schedules.sigma_range(spec)
     top, bottom = min(max(top, 2 * low), high), low
-    if spec.loss_encoders and spec.kind == "consistency":
+    if is_of_transport(spec):
         # After transport, the highest level expects pure noise, and the low ones leave grain.
         top = min(top, high / 2)
         bottom = min(top, 1) / 2

@@ -235,3 +235,7 @@ class Edit:
         8, "interpolate: pictures for each pair", low=2, only=("interpolate",), high=limits.REPEATS
     )
     seed: int = flag(42, "seed of the noise")
+
+
+def is_of_transport(spec: Spec) -> bool:
+    return spec.kind == "consistency" and bool(spec.loss_encoders)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from cm import limits
-from cm.diffusion.options import Guidance, Spec
+from cm.diffusion.options import Guidance, Spec, is_of_transport
 from cm.flags import flag
 from cm.methods.options import (
     DiffusionLevels,
@@ -343,7 +343,7 @@ GROUPS = (Mode, *dict.fromkeys(group for method in METHODS.values() for group in
 
 def continuing(spec: Spec) -> str:
     """The method that trains a model further without changing what it is."""
-    if spec.kind == "consistency" and spec.loss_encoders:
+    if is_of_transport(spec):
         return DEFAULT
     if spec.kind not in ("diffusion", "classifier"):
         return spec.kind if spec.kind == "meanflow" else PLAIN

@@ -152,7 +152,7 @@ def _inherited(settings: Settings, facts: Facts, lineage: Lineage) -> dict[str, 
         del values["label_dropout"]
     of_matching = METHODS[methods.DISTILLING].second_level * spec.sigma_data
     if spec.kind == "diffusion" and not facts.resumed and spec.sigma_mid == of_matching:
-        del values["sigma_mid"]  # a default run's teacher stores it, but it suits no other method
+        del values["sigma_mid"]  # a dmd run's teacher stores it, but it suits no other method
     if spec.low_res:
         values["small_size"] = spec.low_res
     if facts.resumed or not settings["init_from"]:  # else the new data decides these
